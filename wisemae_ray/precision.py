@@ -1,0 +1,23 @@
+"""The floating-point type in which a processor multiplies matrices fastest."""
+
+import torch
+
+
+def compute_dtype(device: torch.device | str) -> torch.dtype:
+    """Return bfloat16 where the hardware has instructions for it, and float32 elsewhere.
+
+    Emulated bfloat16 works everywhere, but is several times slower than float32.
+    """
+    device = torch.device(device)
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        # Every processor with AMX has these instructions too.
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def autocast(device: torch.device | str) -> torch.autocast:
+    """Return a context in which float32 modules compute in `compute_dtype(device)`."""
+    enabled = compute_dtype(device) == torch.bfloat16
+    return torch.autocast(torch.device(device).type, dtype=torch.bfloat16, enabled=enabled)
