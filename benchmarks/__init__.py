@@ -1,0 +1,1 @@
+"""Scripts that time wisemae_ray beside its peers. Run one as `python -m benchmarks.NAME`."""

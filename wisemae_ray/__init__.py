@@ -1,0 +1,1 @@
+"""WISE-MAE for whole-slide images."""

@@ -1,0 +1,1 @@
+"""The settings tree that the command line, YAML files and Python share."""

@@ -1,0 +1,27 @@
+"""What every section of the settings uses to declare and check its fields."""
+
+import math
+from dataclasses import field
+from typing import TypeVar
+
+from wisemae_ray.errors import InputError
+
+T = TypeVar("T")
+
+OPERATIONAL = "operational"
+
+
+def operational(default: T) -> T:
+    """Declare a setting that changes how a result is made but not what it is, so keys leave it out."""
+    return field(default=default, metadata={OPERATIONAL: True})
+
+
+def require(holds: bool, setting: str, value: object, wanted: str) -> None:
+    if not holds:
+        raise InputError(f"{setting} is {value!r}, but must be {wanted}.")
+
+
+def require_between(setting: str, value: float | None, low: float, high: float = math.inf) -> None:
+    """Check an inclusive range. An unset value passes; NaN and infinity never do."""
+    wanted = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+    require(value is None or (math.isfinite(value) and low <= value <= high), setting, value, wanted)

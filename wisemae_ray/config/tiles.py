@@ -1,0 +1,39 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from wisemae_ray.config.checks import operational, require, require_between
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileSettings:
+    """How regions are scored and selected, and how tiles are cut."""
+
+    mpp: float = 0.25
+    """Microns per pixel of a tile: 0.25 is 40x."""
+    score_mpp: float = 1.0
+    """Microns per pixel at which regions are scored: 1.0 is 10x."""
+    size: int = 224
+    """Side of a tile and of a scored region, in pixels."""
+    wavelet: str = "db4"
+    """Any discrete wavelet of PyWavelets."""
+    keep: float = 0.2
+    """Share of a slide's tissue regions to select, rounded up."""
+    max_per_slide: int | None = None
+    """Most tiles to take from one slide."""
+    strategy: Literal["wavelet", "random", "diverse"] = "wavelet"
+    """Select by energy, at random, or by energy and difference from each other."""
+    children: Literal["all", "center"] = "all"
+    """Cut all tissue tiles under a region, or its central one."""
+    reader: Literal["auto", "cucim", "tifffile", "openslide"] = operational("auto")
+    """Library that decodes slides."""
+    enlarge: bool = operational(False)
+    """Go on even if most slides are coarser than tiles.mpp and must be enlarged."""
+    stall_timeout_s: float = operational(600.0)
+    """Give a slide up when reading it makes no progress for this long."""
+
+    def __post_init__(self) -> None:
+        require_between("tiles.mpp", self.mpp, 0.05, 20)
+        require_between("tiles.size", self.size, 16, 2048)
+        require(0 < self.keep <= 1, "tiles.keep", self.keep, "above 0 and at most 1")
+        require_between("tiles.max_per_slide", self.max_per_slide, 1)
+        require_between("tiles.stall_timeout_s", self.stall_timeout_s, 1, 86400)

@@ -1,0 +1,1 @@
+"""What a workspace holds: keys, atomic files and the stored formats."""

@@ -1,0 +1,95 @@
+"""Names for results: a readable part, and a hash of all that decides the result."""
+
+import dataclasses
+import hashlib
+import json
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from importlib import metadata
+from typing import Any
+
+from upath import UPath
+
+from wisemae_ray.config.checks import OPERATIONAL
+from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.files import read_json, write_json
+
+FORMAT_VERSION = 1
+_RECORDED_PACKAGES = ("wisemae_ray", "ray", "torch", "timm", "numpy", "tifffile", "pywavelets", "scikit-learn")
+
+
+def plain(value: Any) -> Any:
+    """Turn settings into JSON values. Operational fields are left out, and 1.0 is the same as 1."""
+    if dataclasses.is_dataclass(value):
+        fields = [field.name for field in dataclasses.fields(value) if not field.metadata.get(OPERATIONAL)]
+        return {name: plain(getattr(value, name)) for name in fields}
+    if isinstance(value, Mapping):
+        return {str(name): plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def decisive(settings: Any) -> dict[str, Any]:
+    """Return the fields of a settings section that decide its result."""
+    return dict(plain(settings))
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(plain(value), sort_keys=True).encode()).hexdigest()[:12]
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """The folder OUT/kind/KEY.
+
+    `decided_by` holds settings, an algorithm version and upstream keys: never a path, a time,
+    the device or the number of workers.
+    """
+
+    out: UPath
+    kind: str
+    name: str
+    decided_by: Mapping[str, Any]
+
+    @cached_property
+    def key(self) -> str:
+        readable = re.sub(r"[^a-z0-9._]+", "-", self.name.lower())[:60].strip("-.")
+        return f"{readable}-{digest(self.decided_by)}"
+
+    @property
+    def folder(self) -> UPath:
+        return self.out / self.kind / self.key
+
+    def begin(self) -> None:
+        """Write settings.json, unless work on this result has begun before."""
+        if not (self.folder / "settings.json").exists():
+            record = {"format_version": FORMAT_VERSION, "settings": plain(self.decided_by), "versions": _versions()}
+            write_json(self.folder / "settings.json", record | {"seconds": 0.0})
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Begin, and add the time spent inside to the `seconds` of settings.json."""
+        self.begin()
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            record = read_settings(self.folder)
+            record["seconds"] = round(record["seconds"] + time.monotonic() - started, 1)
+            write_json(self.folder / "settings.json", record)
+
+
+def read_settings(folder: UPath) -> dict[str, Any]:
+    """Return a result's settings.json: format_version, settings, versions and seconds."""
+    record: dict[str, Any] = read_json(folder / "settings.json")
+    if record["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{folder} was written by a later wisemae_ray. Upgrade to open it.")
+    return record
+
+
+def _versions() -> dict[str, str]:
+    return {found.name: found.version for name in _RECORDED_PACKAGES for found in metadata.distributions(name=name)}
