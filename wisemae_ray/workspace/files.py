@@ -87,6 +87,12 @@ def write_bytes(path: UPath, content: bytes) -> None:
         partial.write_bytes(content)
 
 
+def update_bytes(path: UPath, content: bytes) -> None:
+    """Write only a change, so that a rerun with no work touches no file."""
+    if not path.exists() or path.read_bytes() != content:
+        write_bytes(path, content)
+
+
 def write_json(path: UPath, value: Any) -> None:
     write_bytes(path, (json.dumps(value, indent=1) + "\n").encode())
 
@@ -100,7 +106,8 @@ def read_json(path: UPath) -> Any:
 
 def write_table(path: UPath, table: pd.DataFrame) -> None:
     """Write CSV in which no text is a formula to a spreadsheet. `read_table` gives the text back."""
-    write_bytes(path, _edit_text(table, _NEEDS_QUOTE, "'").to_csv(index=False, lineterminator="\n").encode())
+    content = _edit_text(table, _NEEDS_QUOTE, "'").to_csv(index=False, lineterminator="\n").encode()
+    update_bytes(path, content)
 
 
 def read_table(path: UPath) -> pd.DataFrame:

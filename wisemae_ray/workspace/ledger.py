@@ -1,6 +1,18 @@
-"""What became of each slide in a result that is made slide by slide."""
+"""What became of each slide in a result that is made slide by slide.
 
-from dataclasses import dataclass
+A slide's record, `ledger/ID.json`, is written after its files and lists their sizes. So a slide is
+finished only if its record matches both the slide and the files.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+import pandas as pd
+from upath import UPath
+
+from wisemae_ray.workspace.files import file_sizes, write_json, write_table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,3 +24,80 @@ class SlideOutcome:
     enlarged: bool
     width_px: int
     height_px: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlideRecord:
+    slide_id: str
+    fingerprint: str
+    status: Literal["ok", "empty", "failed", "started"]
+    reason: str = ""
+    outcome: SlideOutcome | None = None
+    files: Mapping[str, int] = field(default_factory=dict)  # Sizes, by name within the result's folder.
+    # An attempt is recorded before the slide is opened, because a crash records nothing.
+    run: str = ""
+    attempts: int = 0
+    started_at: float = 0.0
+
+    @property
+    def tiles(self) -> int:
+        return self.outcome.tiles if self.outcome else 0
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status in ("ok", "empty")
+
+
+def parse_record(content: bytes | str) -> SlideRecord | None:
+    """Return None for a damaged record, so that its slide is done again."""
+    try:
+        values = json.loads(content)
+        return SlideRecord(**values | {"outcome": values["outcome"] and SlideOutcome(**values["outcome"])})
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _record_name(slide_id: str) -> str:
+    return f"ledger/{slide_id}.json"
+
+
+def write_record(folder: UPath, record: SlideRecord) -> None:
+    write_json(folder / _record_name(record.slide_id), asdict(record))
+
+
+def read_record(folder: UPath, slide_id: str) -> SlideRecord | None:
+    try:
+        return parse_record((folder / _record_name(slide_id)).read_bytes())
+    except FileNotFoundError:
+        return None
+
+
+def finished_records(folder: UPath, fingerprints: Mapping[str, str]) -> dict[str, SlideRecord]:
+    """Return the records of those slides that need no more work."""
+    sizes = file_sizes(folder)
+    recorded = [slide_id for slide_id in fingerprints if _record_name(slide_id) in sizes]
+    paths = [f"{folder.path}/{_record_name(slide_id)}" for slide_id in recorded]
+    # One call, which an object store serves in parallel.
+    contents = folder.fs.cat_ranges(paths, None, None) if paths else []
+    finished = {}
+    for slide_id, content in zip(recorded, contents, strict=True):
+        if isinstance(content, Exception):
+            raise content
+        record = parse_record(content)
+        is_current = record and record.is_finished and record.fingerprint == fingerprints[slide_id]
+        if record and is_current and all(sizes.get(name) == size for name, size in record.files.items()):
+            finished[slide_id] = record
+    return finished
+
+
+def write_manifest(folder: UPath, records: Iterable[SlideRecord], paths: Mapping[str, UPath]) -> None:
+    rows = [
+        {"slide_id": record.slide_id, "path": str(paths[record.slide_id]), "status": record.status}
+        | {"reason": record.reason, "mpp": None, "tiles": 0}
+        | (asdict(record.outcome) if record.outcome else {})
+        | {"fingerprint": record.fingerprint}
+        for record in sorted(records, key=lambda record: record.slide_id)
+    ]
+    columns = ["slide_id", "path", "status", "reason", "mpp", "tiles", "enlarged", "width_px", "height_px"]
+    table = pd.DataFrame(rows, columns=[*columns, "fingerprint"])
+    write_table(folder / "manifest.csv", table.astype({"width_px": "Int64", "height_px": "Int64"}))

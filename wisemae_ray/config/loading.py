@@ -1,0 +1,178 @@
+"""Build a Config from YAML files, flags and Python values.
+
+Files and flags are read as text, and each setting's type then decides what the text means. So
+`001` stays a name, `no` is not false unless a switch is meant, and `7:1:2` is not a number in base 60.
+"""
+
+import dataclasses
+import difflib
+import os
+import re
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from wisemae_ray.config.root import Config
+from wisemae_ray.errors import InputError
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+MAX_FILE_BYTES = 1 << 20
+_UNSET = ("", "~", "null", "none")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    section: type
+    field: dataclasses.Field[Any]
+    hint: Any
+
+    def accepts(self, kind: type) -> bool:
+        options = typing.get_args(self.hint) if typing.get_origin(self.hint) in (typing.Union, types.UnionType) else ()
+        return any(kind in (option, typing.get_origin(option)) for option in (self.hint, *options))
+
+    @property
+    def takes_many(self) -> bool:
+        return self.accepts(list) or self.accepts(tuple)
+
+
+@cache
+def settings_tree(section: type = Config) -> dict[str, Setting]:
+    """Return every setting by its dotted name."""
+    tree = {}
+    hints = typing.get_type_hints(section)
+    for field in dataclasses.fields(section):
+        hint = hints[field.name]
+        if dataclasses.is_dataclass(hint):
+            tree |= {f"{field.name}.{name}": setting for name, setting in settings_tree(hint).items()}
+        else:
+            tree[field.name] = Setting(section, field, hint)
+    return tree
+
+
+def load_config(*sources: ConfigSource, **settings: Any) -> Config:
+    """Merge YAML files, mappings, Configs and keywords, in that order: the last word wins.
+
+    Sections are nested (`tiles={"keep": 0.1}`) or dotted (`{"tiles.keep": 0.1}`).
+    """
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for source in (*sources, settings):
+        origin = f"{source}: " if isinstance(source, str | os.PathLike) else ""
+        tree = _read_file(Path(source)) if isinstance(source, str | os.PathLike) else source
+        try:
+            found = dict(flatten(tree))
+        except InputError as error:
+            raise InputError(f"{origin}{error}") from None
+        values |= found
+        origins |= dict.fromkeys(found, origin)
+
+    nested: dict[str, Any] = {}
+    for name, value in values.items():
+        section, _, field = name.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[field] = _interpret(name, value)
+    try:
+        return _validator().validate_python(nested)
+    except pydantic.ValidationError as error:
+        raise InputError(_explain(error.errors()[0], values, origins)) from None
+
+
+def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield (dotted name, value) from nested settings, and refuse a name that is none."""
+    if dataclasses.is_dataclass(tree):
+        tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    if tree in (None, ""):
+        return
+    if not isinstance(tree, Mapping):
+        raise InputError(f"{prefix.rstrip('.') or 'the file'} must hold settings, one `name: value` a line.")
+    for key, value in tree.items():
+        name = prefix + str(key)
+        if name in settings_tree():
+            yield name, value
+        elif any(known.startswith(f"{name}.") for known in settings_tree()):
+            yield from flatten(value, f"{name}.")
+        else:
+            raise unknown_setting(name)
+
+
+def unknown_setting(name: str) -> InputError:
+    same_field = [known for known in settings_tree() if known.endswith(f".{name}")]
+    close = same_field or difflib.get_close_matches(name, settings_tree(), n=1)
+    advice = f"Did you mean {' or '.join(close)}?" if close else "`wisemae --help` lists them."
+    return InputError(f"{name} is not a setting. {advice}")
+
+
+@cache
+def _validator() -> pydantic.TypeAdapter[Config]:
+    return pydantic.TypeAdapter(Config)
+
+
+def _interpret(name: str, value: Any) -> Any:
+    """Give text the shape that its setting wants. Pydantic then converts the scalars."""
+    setting = settings_tree()[name]
+    if isinstance(value, str):
+        text = value.strip()
+        if text.lower() in _UNSET and setting.accepts(type(None)):
+            return None
+        if setting.accepts(dict) or (setting.takes_many and text.startswith("[") and text.endswith("]")):
+            value = _parse_yaml(text, name) or ({} if setting.accepts(dict) else [])
+        elif setting.takes_many and not setting.accepts(str):
+            value = re.split(r"[\s,:]+", text)
+    if name == "sweep.grid":
+        return {key: item if isinstance(item, list | tuple) else [item] for key, item in flatten(value)}
+    if name == "sweep.variants" and isinstance(value, Mapping):
+        return {str(key): dict(flatten(item)) for key, item in value.items()}
+    if setting.accepts(str):
+        return [_path_text(item) for item in value] if isinstance(value, list | tuple) else _path_text(value)
+    return value
+
+
+def _path_text(value: Any) -> Any:
+    return str(value) if isinstance(value, os.PathLike) or hasattr(value, "protocol") else value
+
+
+def _explain(problem: Any, values: Mapping[str, Any], origins: Mapping[str, str]) -> str:
+    if problem["type"] == "value_error":
+        message = str(problem["ctx"]["error"])
+        return origins.get(message.split()[0], "") + message
+    place = [str(part) for part in problem["loc"]]
+    name = place[0] if place[0] in values else ".".join(place[:2])
+    return f"{origins.get(name, '')}{name} is {values.get(name)!r}. {problem['msg']}."
+
+
+def _read_file(path: Path) -> Any:
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give the path of a YAML file of settings.") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over 1 MB, which no file of settings is. Give the path of a YAML file.")
+    return _parse_yaml(content, str(path))
+
+
+class _TextLoader(yaml.BaseLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return mapping
+
+
+def _parse_yaml(content: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(content, Loader=_TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: {error.problem}. Write valid YAML, indented with spaces.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{origin}: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None

@@ -1,0 +1,55 @@
+"""A private Ray on this machine. Users hold patient data, so it stays on loopback and contacts nothing."""
+
+import atexit
+import os
+import secrets
+import shutil
+import site
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_PRIVATE = {
+    # The name misleads: 0 means one machine only, and puts every port on 127.0.0.1.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DATA_USAGE_DISABLED": "1",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
+
+
+def local_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def start_embedded(worker_environment: dict[str, str], **options: Any) -> None:
+    os.environ.update(_PRIVATE)
+    # A token for this run alone, so that no file is written to the user's home.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+
+    import ray
+    from ray._private import ray_constants, utils
+
+    ray_constants.ENABLE_RAY_CLUSTER = False  # In case a notebook imported Ray before the variable was set.
+
+    # Unless this file is in HOME, Ray asks the clouds' metadata addresses where it runs.
+    private_home = tempfile.mkdtemp(prefix="wisemae-home-")
+    atexit.register(shutil.rmtree, private_home, ignore_errors=True)
+    Path(private_home, "ray_bootstrap_config.yaml").write_text("{}\n")
+    real_home = str(Path.home())
+    os.environ["HOME"] = private_home
+    try:
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            num_cpus=min(local_cores(), utils.get_num_cpus()),  # Ray heeds cgroups, but not taskset or Slurm.
+            # Workers need the real home for credentials and model caches.
+            runtime_env={"env_vars": worker_environment | {"HOME": real_home}},
+            **options,
+        )
+    finally:
+        os.environ["HOME"] = real_home
