@@ -1,0 +1,1 @@
+"""Load any encoder, and embed tiles and slides with it."""

@@ -1,0 +1,145 @@
+"""A timm model with its own input size, normalisation and pooling: pixels in, one vector a tile out."""
+
+import difflib
+import json
+import pickle
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import timm
+import torch
+from torch import Tensor, nn
+from upath import UPath
+
+from wisemae_ray.encoders.sources import (
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    EncoderFiles,
+    fetch_weights,
+    folder_files,
+    hub_files,
+    parse_spec,
+)
+from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.files import local_copy, write_bytes, write_json
+
+MAX_TILE_PX = 2048
+
+
+class Backbone(nn.Module):
+    """Maps (tiles, tile_px, tile_px, 3) RGB values on 0–255 to (tiles, dim) features."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: nn.Module, config: dict[str, Any]) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.config = config
+        data = self.model.pretrained_cfg
+        channels, height, width = data["input_size"]
+        if channels != 3 or height != width or height > MAX_TILE_PX:
+            raise ValueError(
+                f"it takes {channels} x {height} x {width} images, but tiles are square, RGB and at most {MAX_TILE_PX} px"
+            )
+        self.tile_px: int = height
+        self.register_buffer("mean", 255 * torch.tensor(data["mean"]), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(data["std"]), persistent=False)
+        with torch.no_grad():
+            self.dim: int = self.eval()(torch.zeros(1, height, width, 3)).shape[1]
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        pixels = (tiles - self.mean).div_(self.std).permute(0, 3, 1, 2)
+        features: Tensor = self.model.forward_head(self.model.forward_features(pixels), pre_logits=True)
+        if features.ndim == 3:
+            # A ViT that does not pool, as Virchow, is used by its class token and its mean patch token.
+            return torch.cat([features[:, 0], features[:, self.model.num_prefix_tokens :].mean(1)], dim=1)
+        if features.ndim != 2:
+            raise ValueError("it gives a feature map, not one vector a tile")
+        return features
+
+
+def load_backbone(spec: str, seed: int) -> Backbone:
+    """Build an encoder in float32 on the CPU. `seed` decides the weights of random:NAME."""
+    files = _locate(spec)
+    weights = _read_weights(files.weights) if files.weights else None
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return Backbone(_create_model(files.config, weights), files.config)
+    except (RuntimeError, TypeError, ValueError, KeyError, AttributeError, AssertionError) as error:
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(
+            f"The encoder {spec} cannot be built: {cause}. Its {CONFIG_FILE} must describe its weights, "
+            'with any arguments that timm.create_model needs under "model_args".'
+        ) from error
+
+
+def save_backbone(backbone: Backbone, folder: UPath) -> None:
+    """Write a timm folder that `load_backbone` reads on any machine."""
+    weights = {name: value.to("cpu", copy=True).contiguous() for name, value in backbone.model.state_dict().items()}
+    write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(weights))
+    write_json(folder / CONFIG_FILE, backbone.config)
+
+
+def _locate(spec: str) -> EncoderFiles:
+    kind, name = parse_spec(spec)
+    if kind == "folder":
+        return folder_files(name)
+    if kind == "hub":
+        return hub_files(name)
+    defaults = _registered_defaults(name)
+    described = defaults.to_dict(remove_source=True)
+    config = {"architecture": name.partition(".")[0], "num_classes": defaults.num_classes, "pretrained_cfg": described}
+    if kind == "random":
+        return EncoderFiles(spec=spec, config=config | {"num_classes": 0}, weights=None)
+    if not defaults.hf_hub_id:
+        raise InputError(
+            f"timm has no weights for the encoder {name} on Hugging Face. "
+            f"Give a folder with its weights, or random:{name} for an untrained one."
+        )
+    return EncoderFiles(spec=spec, config=config, weights=fetch_weights(defaults.hf_hub_id, defaults.hf_hub_filename))
+
+
+def _registered_defaults(name: str) -> Any:
+    tagged = timm.list_pretrained()
+    if not timm.is_model(name) or ("." in name and name not in tagged):
+        close = difflib.get_close_matches(name, [*timm.list_models(), *tagged], n=3)
+        hint = f" Did you mean {' or '.join(close)}?" if close else ""
+        raise InputError(
+            f"The encoder {name} is neither a timm model nor a folder with a {CONFIG_FILE}.{hint} "
+            "An encoder is a timm name, hf-hub:OWNER/NAME, a folder or random:NAME."
+        )
+    return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+
+
+def _read_weights(path: UPath) -> dict[str, Tensor]:
+    try:
+        with local_copy(path) as file:
+            if file.suffix == ".safetensors":
+                return safetensors.torch.load_file(file)
+            # Only hub repositories get here: several foundation models are published in no other form.
+            weights: dict[str, Tensor] = torch.load(file, map_location="cpu", weights_only=True)
+            return weights
+    except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError) as error:
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors ({str(error).splitlines()[0][:200]}). Copy or download it again."
+        ) from error
+
+
+def _create_model(config: dict[str, Any], weights: dict[str, Tensor] | None) -> nn.Module:
+    """Create the model with the head that its weights have: with any other, timm ignores weights that do not fit."""
+    layer = config.get("model_args", {}).get("mlp_layer")
+    with tempfile.TemporaryDirectory(prefix="wisemae-") as folder:
+        Path(folder, CONFIG_FILE).write_text(json.dumps(config))
+        model: Any = timm.create_model(
+            f"local-dir:{folder}",
+            pretrained=weights is not None,
+            pretrained_cfg_overlay={"source": None, "file": None, "state_dict": weights},
+            num_classes=config.get("num_classes"),
+            mlp_layer=layer and getattr(timm.layers, layer),
+        )
+    model.pretrained_cfg.pop("state_dict", None)
+    return model

@@ -1,0 +1,69 @@
+"""One slide's bag of features, read straight from the slide."""
+
+from collections.abc import Callable
+
+import numpy as np
+import simplejpeg
+from upath import UPath
+
+from wisemae_ray.config.embed import EmbedSettings
+from wisemae_ray.config.tiles import TileSettings
+from wisemae_ray.encoders.loading import Encoder
+from wisemae_ray.errors import SlideError
+from wisemae_ray.selection.bags import Bag, open_bag
+from wisemae_ray.slides.survey import SlideSource
+from wisemae_ray.workspace.features import write_features
+from wisemae_ray.workspace.files import write_bytes
+from wisemae_ray.workspace.ledger import SlideOutcome
+
+
+def embed_slide(
+    source: SlideSource,
+    encoder: Encoder,
+    tiles: TileSettings,
+    settings: EmbedSettings,
+    folder: UPath,
+    *,
+    seed: int,
+    threads: int,
+    heartbeat: Callable[[], None] = lambda: None,
+) -> SlideOutcome:
+    """Write thumbnails/ID.jpg and, unless the slide is empty, ID.h5. `threads` decode while the encoder runs."""
+    with open_bag(source, tiles, bag=settings.bag, tile_px=encoder.tile_px, seed=seed, threads=threads) as bag:
+        heartbeat()
+        features = _embed_bag(source, bag, encoder, settings.dtype, heartbeat)
+        thumbnail = simplejpeg.encode_jpeg(np.ascontiguousarray(bag.thumbnail()))
+    write_bytes(folder / "thumbnails" / f"{source.slide_id}.jpg", thumbnail)
+    if len(features):
+        write_features(
+            folder / f"{source.slide_id}.h5",
+            features,
+            bag.coords,
+            slide_id=source.slide_id,
+            encoder=encoder.name,
+            fingerprint=source.fingerprint,
+            size_px=bag.geometry.tile_px,
+            slide_mpp=bag.mpp,
+            width_px=bag.width_px,
+            height_px=bag.height_px,
+        )
+    return SlideOutcome(
+        tiles=len(features), mpp=bag.mpp, enlarged=bag.geometry.enlarged, width_px=bag.width_px, height_px=bag.height_px
+    )
+
+
+def _embed_bag(
+    source: SlideSource, bag: Bag, encoder: Encoder, dtype: str, heartbeat: Callable[[], None]
+) -> np.ndarray:
+    features = np.empty((len(bag.coords), encoder.dim), dtype)
+    done = 0
+    for batch in encoder.stream(pixels for _, pixels in bag.batches()):
+        if not np.abs(batch).max() <= np.finfo(dtype).max:  # NaN fails this too.
+            raise SlideError(
+                f"{source.path}: the encoder {encoder.name} gives features that are NaN or too large. "
+                "Set embed.precision and embed.dtype to float32; if they are, the encoder's weights are at fault."
+            )
+        features[done : done + len(batch)] = batch
+        done += len(batch)
+        heartbeat()
+    return features

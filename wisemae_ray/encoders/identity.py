@@ -1,0 +1,89 @@
+"""What planning needs to know of an encoder. Unless there is work to check, this imports no torch."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from importlib import metadata
+
+import pandas as pd
+from upath import UPath
+
+from wisemae_ray.encoders.sources import EncoderFiles, folder_files, hub_files, parse_spec
+from wisemae_ray.workspace.files import as_path, read_table
+from wisemae_ray.workspace.keys import digest
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderIdentity:
+    spec: str  # What workers pass to `load_encoder`: a path is absolute, a hub revision is pinned.
+    name: str  # For the readable part of keys. It never depends on a path.
+    digest: str
+    mpp: float | None = None  # This and `tile_px` are known for encoders that we pretrained.
+    tile_px: int | None = None
+    trained_on: pd.DataFrame | None = None  # slide_id, patient
+
+
+def identify(spec: str, seed: int) -> EncoderIdentity:
+    """Identify an encoder by its weights, so that a moved folder is the same and a changed one is not."""
+    kind, name = parse_spec(spec)
+    if kind == "random":
+        # How weights are drawn from a seed can change between releases.
+        return EncoderIdentity(
+            spec=spec, name=f"random-{name}", digest=digest([spec, seed, _release("timm"), _release("torch")])
+        )
+    if kind == "timm":
+        # A tag names fixed weights. Which tag a bare name stands for is up to timm's release.
+        return EncoderIdentity(spec=spec, name=name, digest=digest([name, "." in name or _release("timm")]))
+    if kind == "hub":
+        files = hub_files(name)
+        return _of_files(files, name.partition("@")[0].rpartition("/")[2], None)
+    files = folder_files(name)
+    folder = as_path(files.spec)
+    slides = folder.parent / "slides.csv"
+    is_our_result = folder.name == "model" and "wisemae" in files.config and slides.exists()
+    return _of_files(files, files.config["architecture"], read_table(slides) if is_our_result else None)
+
+
+def check_encoder(spec: str) -> None:
+    """Raise InputError unless the encoder can be fetched and its weights fit it."""
+    from wisemae_ray.encoders.backbone import load_backbone
+
+    load_backbone(spec, seed=0)
+
+
+def tile_flops(spec: str) -> float:
+    """Count the floating-point operations that embedding one tile takes."""
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from wisemae_ray.encoders.backbone import load_backbone
+
+    backbone = load_backbone(spec, seed=0).requires_grad_(False)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        backbone(torch.zeros(1, backbone.tile_px, backbone.tile_px, 3))
+    return float(counter.get_total_flops())
+
+
+def _of_files(files: EncoderFiles, name: str, trained_on: pd.DataFrame | None) -> EncoderIdentity:
+    assert files.weights is not None
+    ours = files.config.get("wisemae", {})
+    return EncoderIdentity(
+        spec=files.spec,
+        name="wisemae" if ours else name,
+        digest=digest([files.config, _hash_file(files.weights, files.weights.fs.ukey(files.weights.path))]),
+        mpp=ours.get("mpp"),
+        tile_px=ours.get("tile_px"),
+        trained_on=trained_on,
+    )
+
+
+@functools.cache
+def _hash_file(path: UPath, _version: str) -> str:
+    """Hash a file once for each version of it: a sweep identifies the same encoder many times."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+
+
+def _release(package: str) -> str:
+    return metadata.version(package).partition("+")[0]

@@ -1,0 +1,80 @@
+"""A frozen encoder, ready on its device."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wisemae_ray.config.embed import EmbedSettings
+from wisemae_ray.encoders.backbone import Backbone, load_backbone
+from wisemae_ray.encoders.gpu_queue import GpuQueue
+from wisemae_ray.encoders.tuning import tune
+from wisemae_ray.precision import compute_dtype
+
+# Pixels in a batch. A CPU is fastest while the activations fit its cache.
+_BATCH_PIXELS = {"cpu": 8 * 224**2, "cuda": 256 * 224**2}
+
+
+class Encoder:
+    """Turns uint8 RGB tiles, (n, tile_px, tile_px, 3), into float32 features, (n, dim).
+
+    It takes the backbone over, which afterwards can be neither trained nor saved.
+    """
+
+    def __init__(self, backbone: Backbone, name: str, device: str, settings: EmbedSettings) -> None:
+        self.name, self.tile_px, self.dim = name, backbone.tile_px, backbone.dim
+        self._backbone, self._device = backbone.eval(), torch.device(device)
+        on_gpu = self._device.type == "cuda"
+        # Inference needs no bfloat16 range, so a GPU can keep three more bits at the same speed.
+        fastest = torch.float16 if on_gpu else compute_dtype(device)
+        self._dtype = fastest if settings.precision == "auto" else torch.float32
+        fused = tune(backbone, self._device, self._dtype)
+        batch_size = settings.batch_size or max(1, _BATCH_PIXELS[self._device.type] // self.tile_px**2)
+        self._batch_shape = (batch_size, self.tile_px, self.tile_px, 3)
+        self._queue = GpuQueue(self._forward, self._batch_shape, self._device, record=fused) if on_gpu else None
+
+    def __call__(self, tiles: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.empty((0, self.dim), np.float32), *self.stream([tiles])])
+
+    def stream(self, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Yield the features of all tiles in order. Blocks of any size are regrouped into batches."""
+        fill = _Regrouper(blocks).fill
+        if self._queue:
+            yield from self._queue.run(fill)
+            return
+        batch = np.empty(self._batch_shape, np.uint8)
+        while count := fill(batch):
+            yield self._forward(torch.from_numpy(batch[:count])).numpy()
+
+    def _forward(self, tiles: Tensor) -> Tensor:
+        mixed = self._dtype != torch.float32
+        with torch.no_grad(), torch.autocast(self._device.type, self._dtype, enabled=mixed, cache_enabled=False):
+            features: Tensor = self._backbone(tiles)
+        return features.float().contiguous()
+
+
+class _Regrouper:
+    def __init__(self, blocks: Iterable[np.ndarray]) -> None:
+        self._blocks = (block for block in blocks if len(block))
+        self._rest: np.ndarray | None = None
+
+    def fill(self, batch: np.ndarray) -> int:
+        """Copy the next tiles into `batch`. Return how many: fewer than fit only at the end."""
+        count = 0
+        while (
+            count < len(batch) and (block := next(self._blocks, None) if self._rest is None else self._rest) is not None
+        ):
+            if block.dtype != np.uint8 or block.shape[1:] != batch.shape[1:]:
+                raise ValueError(f"Tiles are {block.dtype} {block.shape}, but each must be uint8 {batch.shape[1:]}.")
+            taken = min(len(block), len(batch) - count)
+            batch[count : count + taken] = block[:taken]
+            self._rest = block[taken:] if taken < len(block) else None
+            count += taken
+        return count
+
+
+def load_encoder(spec: str, seed: int, device: str, settings: EmbedSettings | None = None) -> Encoder:
+    """Load a timm name, hf-hub:OWNER/NAME, a folder, or random:NAME with weights drawn from `seed`."""
+    backbone = load_backbone(spec, seed)
+    return Encoder(backbone, backbone.config["architecture"], device, settings or EmbedSettings())
