@@ -1,7 +1,8 @@
+import math
 from dataclasses import dataclass
 from typing import Literal
 
-from wisemae_ray.config.checks import require_between
+from wisemae_ray.config.checks import require, require_between
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,12 +17,16 @@ class SplitSettings:
     """With more than one, every patient is tested once, and each fold has its own encoder."""
     seed: int = 0
     """Seed of the split."""
-    file: str | None = None
-    """Your own split. Validation is carved from train if it has none."""
+    file: str | list[str] | None = None
+    """Your own split, or a list with one file for each fold. Validation is carved from train if it has none."""
     test_pattern: str | None = None
     """Regular expression: slides whose path matches are the test set."""
     on_overlap: Literal["error", "drop"] = "error"
     """For a patient in two of your splits: stop, or keep only the most held-out slides."""
 
     def __post_init__(self) -> None:
+        positive = len(self.ratios) == 3 and all(math.isfinite(share) and share > 0 for share in self.ratios)
+        require(positive, "split.ratios", self.ratios, "three numbers above 0, such as [7, 1, 2]")
         require_between("split.folds", self.folds, 1, 100)
+        both = bool(self.file and self.test_pattern)
+        require(not both, "split.test_pattern", self.test_pattern, "left out when split.file is given")

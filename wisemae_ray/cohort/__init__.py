@@ -1,0 +1,1 @@
+"""Which slides there are, their labels and patients, and who is held out."""

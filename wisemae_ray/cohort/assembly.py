@@ -1,0 +1,136 @@
+"""Put slides, tables and file names together into a cohort."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from upath import UPath
+
+from wisemae_ray.cohort.barcodes import barcode_site, patient_of
+from wisemae_ray.cohort.cells import fold_case, mpp_or_none, text_or_none, usual_spellings
+from wisemae_ray.cohort.columns import Table
+from wisemae_ray.cohort.discovery import expand, find_feature_files, find_slides, listed
+from wisemae_ray.cohort.labels import Facts, gather, read_tables
+from wisemae_ray.cohort.matching import SlideIndex, search_paths, without_suffix
+from wisemae_ray.cohort.records import Cohort, counted, text_table
+from wisemae_ray.config.root import Config
+from wisemae_ray.errors import InputError
+
+__all__ = ["Cohort", "describe", "load_cohort", "patient_of"]
+
+
+def load_cohort(config: Config) -> Cohort:
+    """Find the slides, or else the feature files, and read what the tables and the pattern say of them."""
+    if config.slides:
+        found = find_slides(config.slides)
+        paths, notes = found.paths, found.notes
+    elif config.features:
+        paths, notes = find_feature_files(config.features), []
+    else:
+        raise InputError("There are no slides to work on. Give a folder with --slides, or features with --features.")
+
+    index = SlideIndex(paths)
+    columns = {"slide": config.slide_column, "label": config.label_column, "patient": config.patient_column}
+    chosen = {role: name for role, name in columns.items() if name}
+    files = [path for spec in listed(config.labels) for path in expand(spec)]
+    tables = [table for path in files for table in read_tables(path, index, chosen)]
+    facts = gather(tables, index)
+    notes += _check_columns(tables, chosen, has_pattern=bool(config.label_pattern))
+    from_paths = _labels_in_paths(config.label_pattern, paths) if config.label_pattern else {}
+    cohort = describe(paths, facts, from_paths)
+
+    if tables or from_paths:
+        unlabelled = cohort.slides["slide_id"][cohort.slides["label"].isna()].tolist()
+        notes += counted(
+            "Slides without a row, so unlabelled", [name for name in unlabelled if name not in facts.described]
+        )
+    if facts.values["label"]:
+        notes += counted(
+            "Slides with a blank label, so unlabelled", [name for name in unlabelled if name in facts.described]
+        )
+    patients = _column(tables, "patient") | dict(zip(cohort.slides["slide_id"], cohort.slides["patient"], strict=True))
+    mpps = {name: mpp for name, text in _column(tables, "mpp").items() if (mpp := mpp_or_none(text))}
+    return replace(cohort, notes=notes + cohort.notes, patients=patients, mpps=mpps | facts.values["mpp"])
+
+
+def describe(paths: Mapping[str, UPath], facts: Facts, other_labels: Mapping[str, str]) -> Cohort:
+    """Make a row for each path. `other_labels` serve where the tables give none."""
+    ids = sorted(paths)
+    patients, labels, sites = (facts.values[role] for role in ("patient", "label", "site"))
+    patient_spelling = usual_spellings(patients.values())
+    label_spelling = usual_spellings(other_labels.values()) | usual_spellings(labels.values())
+    site_spelling = usual_spellings(sites.values())
+
+    def patient(slide_id: str) -> str:
+        return patient_spelling[fold_case(patients[slide_id])] if slide_id in patients else patient_of(slide_id)
+
+    def label(slide_id: str) -> str | None:
+        text = labels.get(slide_id) or other_labels.get(slide_id)
+        return label_spelling[fold_case(text)] if text else None
+
+    def site(slide_id: str) -> str | None:
+        coded = barcode_site(slide_id) or barcode_site(patients.get(slide_id, ""))
+        # Published tables have TCGA's site 05 as the number 5.
+        if slide_id not in sites or sites[slide_id].zfill(2) == coded:
+            return coded
+        return site_spelling[fold_case(sites[slide_id])]
+
+    slides = text_table(
+        {
+            "slide_id": ids,
+            "path": [paths[slide_id] for slide_id in ids],
+            "patient": [patient(slide_id) for slide_id in ids],
+            "site": [site(slide_id) for slide_id in ids],
+            "label": [label(slide_id) for slide_id in ids],
+            "split": [facts.values["split"].get(slide_id) for slide_id in ids],
+        }
+    )
+    slides["mpp"] = [facts.values["mpp"].get(slide_id, math.nan) for slide_id in ids]
+    return Cohort(slides=slides, notes=facts.notes)
+
+
+def _column(tables: Sequence[Table], role: str) -> dict[str, str]:
+    """Map each row's slide ID to its cell, whether or not the slide is here."""
+    rows = (
+        row
+        for table in tables
+        if {"slide", role} <= table.columns.keys()
+        for row in zip(table.names(), table.values(role), strict=True)
+    )
+    return {without_suffix(name.rpartition("/")[2]): text for name, text in rows if text}
+
+
+def _check_columns(tables: Sequence[Table], chosen: Mapping[str, str], *, has_pattern: bool) -> list[str]:
+    """Refuse settings and tables that would have no effect, and say which columns were taken for granted."""
+    for role, name in chosen.items():
+        if not tables:
+            raise InputError(f"{role}_column is set, but there is no table. Give one with --labels.")
+        if not any(role in table.chosen for table in tables):
+            raise InputError(f"{tables[0].body.name} has no {role}_column {name!r}. {tables[0].describe_columns()}.")
+    notes = []
+    any_labels = has_pattern or any("label" in table.columns for table in tables)
+    for table in tables:
+        if "label" not in table.columns:
+            problem = (
+                f"{table.body.name} has no column that is known to hold labels. {table.describe_columns()}. Choose "
+                "one with label_column, or take labels from the slides' paths with label_pattern."
+            )
+            if len(table.columns) == 1 and not has_pattern:
+                raise InputError(problem)
+            notes += [] if any_labels else [problem]
+        elif "label" not in chosen:
+            at = table.columns["label"]
+            column = repr(table.header[at]) if table.header else str(at + 1)
+            if fold_case(column) != "'label'":
+                notes.append(f"Labels are from column {column} of {table.body.name}; label_column chooses another.")
+    return notes
+
+
+def _labels_in_paths(pattern: str, paths: Mapping[str, UPath]) -> dict[str, str]:
+    def label(found: re.Match[str]) -> str:
+        groups = [found["label"]] if "label" in found.re.groupindex else found.groups() or [found[0]]
+        return next(filter(None, groups), "")
+
+    matches = search_paths("label_pattern", pattern, paths)
+    return {slide_id: text for slide_id, found in matches.items() if (text := text_or_none(label(found)))}

@@ -1,0 +1,176 @@
+"""Find a sheet's header, and what each of its columns holds."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from wisemae_ray.cohort.cells import fold_case, text_or_none, tidy
+from wisemae_ray.cohort.matching import SlideIndex
+from wisemae_ray.cohort.sheets import Sheet
+from wisemae_ray.console import some
+from wisemae_ray.errors import InputError
+
+# Headers without case, spaces or punctuation, the most telling first.
+_HEADERS = {
+    "slide": "slideid slide slidename slidefile slidepath filename file filepath path image imageid imagename "
+    "imagepath wsi wsiid wsiname",
+    "vague": "id name sampleid sample barcode submitterid",
+    "patient": "patient patientid patientno patientnumber patientbarcode bcrpatientbarcode caseid casesubmitterid "
+    "subjectid subject participantid participant donorid donor pid mrn case caseno casenumber",
+    "label": "label labels class classname diagnosis subtype oncotreecode type sampletype tissuetype projectid "
+    "target category groundtruth",
+    "site": "site siteid center centre hospital institution tss tissuesourcesite",
+    "split": "split",
+    "fold": "fold",
+    "mpp": "mpp mppx micronsperpixel umperpixel",
+}
+_NAMES = {role: names.split() for role, names in _HEADERS.items()}
+_KNOWN = frozenset(name for names in _NAMES.values() for name in names)
+_CAMELYON_HEADER = frozenset({"image", "type", "class", "center"})  # Its label is "type".
+_HEADER_WITHIN_ROWS = 30
+_ID_WITHIN_COLUMNS = 20
+
+
+@dataclass(frozen=True)
+class Table:
+    body: Sheet
+    header: list[str]  # Empty if there is none.
+    columns: dict[str, int]  # By role. There is a "slide" or a "patient".
+    chosen: frozenset[str]  # The roles whose column the user named.
+
+    def values(self, role: str) -> list[str | None]:
+        if role not in self.columns:
+            return [None] * len(self.body.rows)
+        return [text_or_none(row[self.columns[role]]) for row in self.body.rows]
+
+    def names(self) -> list[str]:
+        """Return the slide, or else the patient, that each row is about."""
+        at = self.columns["slide" if "slide" in self.columns else "patient"]
+        return [tidy(row[at]) for row in self.body.rows]
+
+    def where(self, row: int) -> str:
+        return f"{self.body.name}, row {self.body.numbers[row]}"
+
+    def describe_columns(self) -> str:
+        named = [name for name in self.header if name]
+        return f"Its columns are {some(named, 12)}" if named else "It has no header"
+
+
+def parse_table(sheet: Sheet, index: SlideIndex, chosen: Mapping[str, str], *, labelled: bool = True) -> Table:
+    """Give the columns their roles. `chosen` has the user's header, or number from 1, for some roles."""
+    header, body = _separate_header(sheet, index, _KNOWN | {_key(name) for name in chosen.values()})
+    keys = [_key(name) for name in header]
+    columns = {role: at for role, name in chosen.items() if (at := _locate(name, header, body)) is not None}
+    table = Table(body, header, columns, frozenset(columns))
+    for role in ("patient", "site", "split", "fold", "mpp"):
+        if role not in columns and (found := [at for at in _named(role, keys) if at != columns.get("label")]):
+            columns[role] = found[0]
+    if "slide" not in columns:
+        columns.update(_identify_rows(table, keys, index))
+    if (
+        labelled
+        and "label" not in columns
+        and not (keys and "label" in chosen)
+        and (at := _label_column(table, keys)) is not None
+    ):
+        columns["label"] = at
+    return table
+
+
+def _key(header: str) -> str:
+    return re.sub(r"[\W_]", "", fold_case(re.sub(r"\(.*\)|\[.*\]", "", header)))
+
+
+def _named(role: str, keys: list[str]) -> list[int]:
+    return [at for name in _NAMES[role] for at, key in enumerate(keys) if key == name]
+
+
+def _locate(name: str, header: list[str], body: Sheet) -> int | None:
+    for same in (tidy, lambda text: re.sub(r"[\s_]", "", fold_case(text))):
+        if same(name) in (spellings := [same(cell) for cell in header]):
+            return spellings.index(same(name))
+    return int(name) - 1 if name.isdecimal() and 0 < int(name) <= len(body.rows[0]) else None
+
+
+def _separate_header(sheet: Sheet, index: SlideIndex, known: frozenset[str]) -> tuple[list[str], Sheet]:
+    rows = sheet.rows
+
+    def recurs(at: int, column: int) -> bool:
+        """A class can be called "case", but a header's word does not come again below it."""
+        cell = rows[at][column]
+        return bool(cell.strip()) and any(row[column] == cell and row != rows[at] for row in rows[at + 1 : at + 200])
+
+    def filled(at: int) -> int:
+        return sum(bool(cell.strip()) for cell in rows[at])
+
+    def familiar(at: int) -> int:
+        return sum(_key(cell) in known and not recurs(at, column) for column, cell in enumerate(rows[at]))
+
+    def is_data(at: int) -> bool:
+        cells = rows[at][:_ID_WITHIN_COLUMNS]
+        return not familiar(at) and any(index.knows(cell) or recurs(at, column) for column, cell in enumerate(cells))
+
+    top = range(min(len(rows), _HEADER_WITHIN_ROWS))
+    at = max(top, key=lambda at: (familiar(at), filled(at), at))
+    if not familiar(at) or any(index.knows(cell) for cell in rows[at][:1]):
+        first = next((at for at in top if is_data(at)), 0)
+        if first == 0 or filled(first - 1) < filled(first) - 1 or filled(first - 1) == 1 < filled(first):
+            return [], Sheet(sheet.name, rows[first:], sheet.numbers[first:])
+        at = first - 1
+
+    header = [tidy(cell) for cell in rows[at]]
+    kept = [below for below in range(at + 1, len(rows)) if rows[below] != rows[at]]
+    if not kept:
+        raise InputError(f"{sheet.name} has a header but no rows. Export the table again.")
+    width = max(column for column, name in enumerate(header) if name) + 1
+    for below in kept:
+        if beyond := "".join(rows[below][width:]).strip():
+            raise InputError(
+                f"{sheet.name}, row {sheet.numbers[below]}: {beyond!r} lies beyond the last named column. "
+                "Give that column a header, or put quotes around a value that holds the separator."
+            )
+    return header, Sheet(sheet.name, [rows[below] for below in kept], [sheet.numbers[below] for below in kept])
+
+
+def _identify_rows(table: Table, keys: list[str], index: SlideIndex) -> dict[str, int]:
+    """Find the column that names slides. If none does, the rows are about patients."""
+    rows = table.body.rows
+
+    def best(candidates: list[int]) -> tuple[int, int]:
+        hits = {at: sum(index.knows(name) for name in {row[at] for row in rows}) for at in candidates}
+        return max(hits.items(), key=lambda item: item[1], default=(0, 0))
+
+    plain, vague = _named("slide", keys), _named("vague", keys)
+    if len(plain) == 1:
+        return {"slide": plain[0]}
+    at, hits = best(plain + vague)
+    if plain or hits:
+        return {"slide": at}
+    # Under an unknown header a few matches may be chance, as of an age with a numbered slide.
+    others = [at for at in range(min(len(rows[0]), _ID_WITHIN_COLUMNS)) if at not in table.columns.values()]
+    at, hits = best([at for at in others if not keys or keys[at]] if table.columns else others)
+    if hits and ("patient" not in table.columns or 2 * hits > min(len(rows), len(index.ids))):
+        return {"slide": at}
+    if "patient" in table.columns:
+        return {}
+    first_filled = next(at for at in range(len(rows[0])) if any(row[at].strip() for row in rows))
+    return {"patient": vague[0] if vague else first_filled}
+
+
+def _label_column(table: Table, keys: list[str]) -> int | None:
+    rows = table.body.rows
+    free = [at for at in range(len(rows[0])) if at not in table.columns.values()]
+    if not keys:
+        return next((at for at in free if at > table.columns.get("slide", -1) and rows[0][at].strip()), None)
+    if _CAMELYON_HEADER.issubset(keys):
+        return keys.index("type")
+    candidates = [at for at in _named("label", keys) if at in free]
+    candidates = [at for at in candidates if keys[at] in ("label", "labels")] or candidates
+    if not candidates:
+        rest = [at for at in free if keys[at]]
+        return rest[0] if len(rest) == 1 == len(table.columns) else None
+    varying = [at for at in candidates if len({text_or_none(row[at]) for row in rows} - {None}) > 1]
+    if len(candidates) == 1 or len(varying) == 1:
+        return (varying or candidates)[0]
+    names = " or ".join(repr(table.header[at]) for at in varying or candidates)
+    raise InputError(f"{table.body.name}: the label could be {names}. Choose one with label_column.")

@@ -1,0 +1,167 @@
+"""Find slides and feature files in folders as they come."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from posixpath import basename, dirname, splitext
+
+from upath import UPath
+
+from wisemae_ray.cohort.records import counted
+from wisemae_ray.console import some
+from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.files import as_path, is_local
+
+TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"})
+SLIDE_SUFFIXES = TIFF_SUFFIXES | {".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi"}
+FEATURE_SUFFIXES = frozenset({".h5", ".hdf5", ".pt"})
+DICOM_SUFFIX = ".dcm"
+UNSUPPORTED_SUFFIXES = frozenset(
+    {".isyntax", ".i2syntax", ".vsi", ".kfb", ".sdpc", ".nd2", ".lif", ".oir", ".ims", ".zvi", ".jp2", ".mds", ".mdsx"}
+    | {".tmap", ".tron", ".zarr"}
+)
+_UNFINISHED_SUFFIXES = (".partial", ".part", ".crdownload")
+_MASK = re.compile(r"(?P<slide>.+)[_-](?P<kind>mask|tissue)", re.IGNORECASE)
+# CLAM and TRIDENT keep these beside the bags: coordinates alone, or one vector a slide.
+_NOT_BAGS = re.compile(r"(^|/)(patches|slide_features_[^/]*)/|_patches\.h5$")
+
+
+@dataclass(frozen=True)
+class Found:
+    paths: dict[str, UPath]
+    """By slide ID, in its order. The path of a DICOM series is its folder."""
+    unsupported: list[UPath]
+    notes: list[str] = field(default_factory=list)
+    """Counts and names the files that were left out."""
+
+
+def find_slides(specs: str | Sequence[str]) -> Found:
+    """Find the slides in folders (recursively), files and globs."""
+    slides: list[tuple[str, UPath]] = []
+    unsupported, masks, unfinished = [], [], []
+    for spec in listed(specs):
+        for root in expand(spec):
+            is_folder = root.is_dir()
+            folder, names = (root, files_below(root)) if is_folder else (root.parent, [root.name])
+            named = not is_folder and root == as_path(spec)
+            for name in names:
+                stem, suffix = splitext(basename(name))
+                suffix = suffix.lower()
+                if ".zarr/" in name:
+                    unsupported.append(folder / (name.partition(".zarr/")[0] + ".zarr"))
+                elif suffix == DICOM_SUFFIX:
+                    series = (folder / name).parent
+                    slides.append((series.name, series))
+                elif suffix in TIFF_SUFFIXES and not named and _MASK.fullmatch(stem):
+                    masks.append((stem, folder / name))
+                elif suffix in SLIDE_SUFFIXES:
+                    slides.append((stem, folder / name))
+                elif suffix in _UNFINISHED_SUFFIXES and splitext(stem)[1].lower() in SLIDE_SUFFIXES:
+                    unfinished.append(basename(name))
+                elif suffix in UNSUPPORTED_SUFFIXES or named:
+                    unsupported.append(folder / name)
+
+    ids = {slide_id for slide_id, _ in slides}
+    slides += [(stem, path) for stem, path in masks if not _is_mask(stem, ids)]
+    unsupported = sorted(set(unsupported), key=str)
+    notes = [
+        *counted("Slides in a format that cannot be read; convert them to tiled TIFF", [*map(str, unsupported)]),
+        *counted("Unfinished downloads, left out", sorted(unfinished)),
+        *counted("Masks, left out", sorted(path.name for stem, path in masks if _is_mask(stem, ids))),
+    ]
+    if not slides:
+        formats = ", ".join(sorted(SLIDE_SUFFIXES | {DICOM_SUFFIX}))
+        advice = f"Slides end in {formats}. For a folder of tile images, use tile_folder."
+        raise InputError(" ".join([f"There are no slides in {some(listed(specs))}.", *notes, advice]))
+    return Found(_by_id(slides), unsupported, notes)
+
+
+def find_feature_files(folder: str | UPath) -> dict[str, UPath]:
+    """Find a bag for each slide below a folder of ours, CLAM's, TRIDENT's or STAMP's."""
+    root = as_path(folder)
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Set features to the folder that holds the .h5 or .pt files.")
+    files = [(*splitext(basename(name)), name) for name in files_below(root) if not _NOT_BAGS.search(name)]
+    # CLAM writes each bag twice, and only its HDF5 file has coordinates.
+    in_hdf5 = {stem for stem, suffix, _ in files if suffix.lower() in FEATURE_SUFFIXES - {".pt"}}
+    bags = [
+        (stem, root / name)
+        for stem, suffix, name in files
+        if suffix.lower() in FEATURE_SUFFIXES and not (suffix.lower() == ".pt" and stem in in_hdf5)
+    ]
+    if not bags:
+        raise InputError(f"{root} holds no feature files. They end in .h5 or .pt, one for each slide.")
+    return _by_id(bags)
+
+
+def listed(specs: str | Sequence[str] | None) -> list[str]:
+    return [specs] if isinstance(specs, str) else [str(spec) for spec in specs or ()]
+
+
+def expand(spec: str) -> list[UPath]:
+    """Return what a path or glob names. Brackets in a name that exists are not a pattern."""
+    path = as_path(spec)
+    if path.exists():
+        return [path]
+    base = next((parent for parent in path.parents if parent.exists()), None)
+    pattern = path.path.removeprefix(base.path).lstrip("/") if base else ""
+    if base is None or not re.search(r"[*?\[]", pattern):
+        raise InputError(f"{path} does not exist. Check the path.")
+    matches = [match for match in base.glob(pattern) if not _is_hidden(match.path.removeprefix(base.path))]
+    if not matches:
+        raise InputError(f"Nothing matches {path}. Check the pattern; ** stands for any depth of folders.")
+    return sorted((as_path(match) for match in matches), key=str)
+
+
+def files_below(root: UPath) -> list[str]:
+    """List a folder's files at any depth, by relative name, less the hidden ones."""
+    if is_local(root):
+        return sorted(_walk(root.path))
+    prefix = root.path.rstrip("/") + "/"
+    return sorted(name for full in root.fs.find(root.path) if not _is_hidden(name := full.removeprefix(prefix)))
+
+
+def _walk(root: str) -> Iterator[str]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename} cannot be listed ({error.strerror}). Check its permissions.") from error
+
+    visited = set()
+    for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(folder)) in visited:  # Links can form a loop.
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not _is_hidden(name))
+        prefix = (folder.removeprefix(root).replace(os.sep, "/") + "/").lstrip("/")
+        yield from (prefix + name for name in files if not _is_hidden(name))
+
+
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith((".", "__MACOSX", "$RECYCLE.BIN", "@eaDir", "lost+found")) for part in name.split("/"))
+
+
+def _is_mask(stem: str, slide_ids: set[str]) -> bool:
+    """X_tissue could be a slide's own name, so it counts as a mask only beside the slide X."""
+    found = _MASK.fullmatch(stem)
+    return found is not None and (found["kind"].lower() == "mask" or found["slide"] in slide_ids)
+
+
+def _by_id(named: Iterable[tuple[str, UPath]]) -> dict[str, UPath]:
+    paths: dict[str, UPath] = {}
+    for name, path in named:
+        if re.search("[\ud800-\udfff]", name):
+            raise InputError(f"The name {name!a} in {dirname(path.path)!a} is not valid UTF-8. Rename the file.")
+        # macOS stores an accent as a character of its own. The ID must not depend on that.
+        slide_id = unicodedata.normalize("NFC", name)
+        first = paths.setdefault(slide_id, path)
+        if first is not path and first != path and not _same_file(first, path):
+            raise InputError(
+                f"Two files have the ID {slide_id}: {first} and {path}. Rename one, or name a folder with only one."
+            )
+    return dict(sorted(paths.items()))
+
+
+def _same_file(one: UPath, other: UPath) -> bool:
+    return is_local(one) and is_local(other) and os.path.realpath(one.path) == os.path.realpath(other.path)

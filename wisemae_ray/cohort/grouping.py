@@ -1,0 +1,34 @@
+"""Which slides must stay together."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from wisemae_ray.cohort.allotment import Group
+
+
+def link(names: Sequence[str], *ties: Iterable[str | None]) -> list[str]:
+    """Merge the names of rows that share a value in any of `ties`. A merged name is the least of its parts."""
+    parent = {name: name for name in names}
+
+    def root(name: str) -> str:
+        while parent[name] != name:
+            parent[name] = name = parent[parent[name]]
+        return name
+
+    for values in ties:
+        first_with: dict[str, str] = {}
+        for name, value in zip(names, values, strict=True):
+            if value and (other := first_with.setdefault(value, name)) != name:
+                least, most = sorted((root(name), root(other)))
+                parent[most] = least
+    return [root(name) for name in names]
+
+
+def count_patients(groups: Sequence[str], patients: Sequence[str], labels: Sequence[str | None]) -> dict[str, Group]:
+    """Count each group's patients by class. In a cohort with no labels, all are of one class."""
+    if not any(labels):
+        labels = ["unlabelled"] * len(groups)
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for group, _, label in sorted({row for row in zip(groups, patients, labels, strict=True) if row[2]}):
+        counts[group][str(label)] += 1
+    return dict(counts)

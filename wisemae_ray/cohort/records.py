@@ -1,0 +1,41 @@
+"""The cohort as the rest of the program sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import pandas as pd
+
+from wisemae_ray.console import some
+
+SPLITS = ("train", "val", "test")  # From the least held out to the most.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cohort:
+    slides: pd.DataFrame
+    """A row for each slide, sorted by slide_id: slide_id, path, patient, site, label, split, mpp.
+
+    `split` is the user's own. Missing text is None, and a missing mpp is NaN.
+    """
+    notes: list[str] = field(default_factory=list)
+    """What the user should know about how the inputs were read."""
+    unit: Literal["slide", "tile"] = "slide"
+    patients: dict[str, str] = field(default_factory=dict)
+    """By slide ID. It also covers table rows that have no slide here, which may describe another cohort."""
+    mpps: dict[str, float] = field(default_factory=dict)
+    """The tables' mpp by slide ID, likewise."""
+
+    @property
+    def classes(self) -> list[str]:
+        return sorted(set(self.slides["label"].dropna()))
+
+
+def text_table(columns: dict[str, Sequence[object]]) -> pd.DataFrame:
+    """Build a table in which a missing value stays None."""
+    return pd.DataFrame({name: pd.Series(values, dtype=object) for name, values in columns.items()})
+
+
+def counted(what: str, names: Sequence[str]) -> list[str]:
+    """Return a note that counts and names things, or no note if there are none."""
+    return [f"{what} ({len(names):,}): {some(names)}."] if names else []
