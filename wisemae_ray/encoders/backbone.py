@@ -42,7 +42,7 @@ class Backbone(nn.Module):
         channels, height, width = data["input_size"]
         if channels != 3 or height != width or height > MAX_TILE_PX:
             raise ValueError(
-                f"it takes {channels} x {height} x {width} images, but tiles are square, RGB and at most {MAX_TILE_PX} px"
+                f"it takes {channels} x {height} x {width} images, not square RGB tiles of up to {MAX_TILE_PX} px"
             )
         self.tile_px: int = height
         self.register_buffer("mean", 255 * torch.tensor(data["mean"]), persistent=False)
@@ -125,7 +125,7 @@ def _read_weights(path: UPath) -> dict[str, Tensor]:
             return weights
     except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError) as error:
         raise InputError(
-            f"{path} is damaged, or holds more than tensors ({str(error).splitlines()[0][:200]}). Copy or download it again."
+            f"{path} is damaged, or holds more than tensors ({str(error).splitlines()[0][:200]}). Fetch it again."
         ) from error
 
 

@@ -102,7 +102,7 @@ def fetch(name: str, filenames: tuple[str, ...]) -> UPath:
     except (OSError, errors.HFValidationError) as error:
         raise InputError(
             f"The encoder {name} cannot be fetched from Hugging Face ({str(error).strip().splitlines()[0]}). Check its "
-            "name and the network. For a gated model, accept its terms and set HF_TOKEN. Or give a folder with its files."
+            "name and the network. For a gated model, accept its terms and set HF_TOKEN. Or give it as a folder."
         ) from error
     raise InputError(f"The repository {name} has no {' or '.join(filenames)}. Give a model that timm can load.")
 

@@ -1,0 +1,59 @@
+"""Where a fine-tuning run stands after an epoch, in one safetensors file."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from upath import UPath
+
+from wisemae_ray.console import log
+from wisemae_ray.workspace.files import atomic_file, local_copy
+
+
+@dataclass
+class Progress:
+    history: list[dict[str, float]] = field(default_factory=list)  # epoch, loss, val_loss
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def epochs_since_best(self) -> int:
+        losses = [row["val_loss"] for row in self.history]
+        return len(losses) - 1 - losses.index(min(losses)) if losses else 0
+
+
+def copy_weights(model: nn.Module) -> dict[str, Tensor]:
+    return {name: value.to("cpu", copy=True).contiguous() for name, value in model.state_dict().items()}
+
+
+def save_checkpoint(path: UPath, model: nn.Module, optimiser: torch.optim.Optimizer, progress: Progress) -> None:
+    parts = {"model": copy_weights(model), "best": progress.best_weights, **optimiser.state_dict()["state"]}
+    tensors = {f"{part}/{name}": value.contiguous() for part, values in parts.items() for name, value in values.items()}
+    with atomic_file(path) as partial:
+        safetensors.torch.save_file(tensors, partial, {"history": json.dumps(progress.history)})
+
+
+def restore_checkpoint(path: UPath, model: nn.Module, optimiser: torch.optim.Optimizer) -> Progress:
+    """Load the model and the optimiser in place. With no sound checkpoint, they stay at their start."""
+    if not path.exists():
+        return Progress()
+    parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    try:
+        with local_copy(path) as local, safetensors.safe_open(local, "pt") as file:
+            history = json.loads(file.metadata()["history"])
+            for key in file.keys():  # noqa: SIM118
+                part, _, name = key.partition("/")
+                parts[part][name] = file.get_tensor(key).clone()
+    except safetensors.SafetensorError as error:
+        log.warning("%s is damaged (%s), so this run starts again.", path, error)
+        return Progress()
+    model.load_state_dict(parts.pop("model"))
+    progress = Progress(history, parts.pop("best"))
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": {int(part): state for part, state in parts.items()}})
+    # The fused optimiser needs its moments laid out like their parameters, and the file holds them contiguous.
+    for parameter, state in optimiser.state.items():
+        for moment in ("exp_avg", "exp_avg_sq"):
+            state[moment] = torch.empty_like(parameter).copy_(state[moment])
+    return progress

@@ -1,0 +1,52 @@
+"""The linear probe: logistic regression on standardised frozen features."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from sklearn.preprocessing import StandardScaler
+
+from wisemae_ray.evaluation.metrics import prediction_table
+
+STRENGTHS = np.logspace(-4, 2, 7)  # scikit-learn's C, from the strongest penalty to the weakest.
+
+
+def probe(model: str, vectors: Mapping[str, np.ndarray], rows: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """Fit one fold's training rows, and predict its other rows with the penalty of the least validation loss.
+
+    Args:
+        model: What predictions.csv calls this probe.
+        vectors: One for each `slide_id` of `rows`.
+        rows: One fold of a splits table. Its training rows hold every class.
+        seed: Only recorded: the fit is convex.
+    """
+    train, held_out = rows[rows["split"] == "train"], rows[rows["split"] != "train"]
+    classes = sorted(set(rows["label"]))
+    scaler = StandardScaler(copy=False)
+    known = scaler.fit_transform(_matrix(vectors, train))
+    unknown = scaler.transform(_matrix(vectors, held_out))
+    is_val = (held_out["split"] == "val").to_numpy()
+    truth = held_out["label"][is_val].tolist()
+    probabilities = min(
+        _along_path(known, train["label"].tolist(), unknown),
+        key=lambda chances: log_loss(truth, chances[is_val], labels=classes),
+    )
+    return prediction_table(model, seed, held_out, probabilities, classes)
+
+
+def _matrix(vectors: Mapping[str, np.ndarray], rows: pd.DataFrame) -> np.ndarray:
+    return np.array([vectors[name] for name in rows["slide_id"]], np.float64)
+
+
+def _along_path(known: np.ndarray, labels: Sequence[str], unknown: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the probabilities at each strength. Each fit starts from the last, and so takes few steps."""
+    regression = LogisticRegression(max_iter=1000, warm_start=True)
+    for strength in STRENGTHS:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # Validation judges such a fit like any other.
+            regression.set_params(C=strength).fit(known, labels)
+        yield regression.predict_proba(unknown)

@@ -1,0 +1,63 @@
+"""The one vector that a probe sees of each tile image or slide."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import numpy as np
+from upath import UPath
+
+from wisemae_ray.console import progress, some
+from wisemae_ray.errors import InputError
+from wisemae_ray.evaluation.colour import colour_histogram
+from wisemae_ray.evaluation.tile_images import read_tiles
+from wisemae_ray.workspace.features import read_features
+
+if TYPE_CHECKING:
+    from wisemae_ray.encoders.loading import Encoder
+
+Vectors = dict[str, np.ndarray]
+
+_BAGS_IN_MEMORY = 4
+
+
+def embed_images(paths: Mapping[str, UPath], encoder: "Encoder", threads: int) -> tuple[Vectors, Vectors]:
+    """Return each image's features and its colour histogram, decoding it once."""
+    features: list[np.ndarray] = []
+    colours: list[np.ndarray] = []
+
+    def noting_colours(block: np.ndarray) -> np.ndarray:
+        colours.extend(map(colour_histogram, block))
+        return block
+
+    blocks = read_tiles(list(paths.values()), encoder.tile_px, threads)
+    with progress("Embedding", len(paths), "tiles") as advance:
+        for batch in encoder.stream(map(noting_colours, blocks)):
+            features.extend(batch)
+            advance(len(batch))
+    if bad := [name for name, vector in zip(paths, features, strict=True) if not np.isfinite(vector).all()]:
+        raise InputError(
+            f"The encoder {encoder.name} gives NaN or infinity for {some(bad)}. Set embed.precision to float32."
+        )
+    return dict(zip(paths, features, strict=True)), dict(zip(paths, colours, strict=True))
+
+
+def mean_features(files: Mapping[str, UPath]) -> Vectors:
+    """Return the mean of each slide's bag."""
+    means: Vectors = {}
+    with ThreadPoolExecutor(_BAGS_IN_MEMORY) as pool, progress("Averaging features", len(files), "slides") as advance:
+        for name, mean in zip(files, pool.map(_mean_feature, files.values()), strict=True):
+            first = next(iter(means), None)
+            if first and len(mean) != len(means[first]):
+                raise InputError(
+                    f"{files[name]} has {len(mean)} features a tile, but {files[first]} has {len(means[first])}. "
+                    "Give the files of one encoder."
+                )
+            means[name] = mean
+            advance()
+    return means
+
+
+def _mean_feature(path: UPath) -> np.ndarray:
+    mean: np.ndarray = read_features(path).values.mean(axis=0, dtype=np.float64)
+    return mean
