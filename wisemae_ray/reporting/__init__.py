@@ -1,0 +1,1 @@
+"""What people look at, and files for other tools: the page, plots, heatmaps and exports."""

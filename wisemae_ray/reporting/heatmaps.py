@@ -1,0 +1,102 @@
+"""Values of a slide's squares, drawn over its thumbnail or written for QuPath.
+
+A thumbnail covers exactly the slide's level-0 `extent_px` (width, height). `coords` are the squares'
+top left corners (x, y) and `size_px` is their side, both at level 0.
+"""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+
+import cv2
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from upath import UPath
+
+from wisemae_ray.workspace.files import write_bytes
+
+ATTENTION_COLOURS = cv2.COLORMAP_TURBO
+ENERGY_COLOURS = cv2.COLORMAP_VIRIDIS
+SELECTION_RGB = (0, 150, 80)
+_OPACITY = 0.55
+
+
+def draw_heatmap(
+    thumbnail: np.ndarray,
+    extent_px: tuple[int, int],
+    coords: ArrayLike,
+    size_px: int,
+    values: ArrayLike,
+    colours: int = ATTENTION_COLOURS,
+) -> np.ndarray:
+    """Return the RGB thumbnail with each square coloured by its value's rank within the slide."""
+    ranks = pd.Series(np.asarray(values, np.float64)).rank().to_numpy()
+    shades = np.rint(255 * (ranks - 0.5) / max(len(ranks), 1))
+    painted = _paint(thumbnail, extent_px, coords, size_px, shades)
+    grey = cv2.cvtColor(cv2.cvtColor(thumbnail, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    blended = cv2.addWeighted(palette(colours)[painted], _OPACITY, grey, 1 - _OPACITY, 0)
+    return np.where(painted[..., None] >= 0, blended, thumbnail)
+
+
+def draw_selection(thumbnail: np.ndarray, extent_px: tuple[int, int], coords: ArrayLike, size_px: int) -> np.ndarray:
+    """Return the RGB thumbnail with the squares outlined from within, and all else faded."""
+    chosen = _paint(thumbnail, extent_px, coords, size_px, np.zeros(len(np.asarray(coords)))) >= 0
+    picture = np.where(chosen[..., None], thumbnail, cv2.convertScaleAbs(thumbnail, alpha=0.6, beta=0.4 * 255))
+    width = 2 if size_px * thumbnail.shape[1] > 20 * extent_px[0] else 1
+    inner = cv2.erode(chosen.astype(np.uint8), np.ones((2 * width + 1,) * 2, np.uint8), borderValue=(0,))
+    picture[chosen & (inner == 0)] = SELECTION_RGB
+    return picture
+
+
+def palette(colours: int) -> np.ndarray:
+    """Return an OpenCV colour map as (256, 3) RGB, from low to high."""
+    return cv2.applyColorMap(np.arange(256, dtype=np.uint8), colours).reshape(256, 3)[:, ::-1]
+
+
+def write_heatmap(
+    path: UPath, thumbnail: np.ndarray, extent_px: tuple[int, int], coords: ArrayLike, size_px: int, values: ArrayLike
+) -> None:
+    """Write `draw_heatmap` as a PNG of the thumbnail's size."""
+    picture = draw_heatmap(thumbnail, extent_px, coords, size_px, values)
+    write_bytes(path, cv2.imencode(".png", picture[..., ::-1])[1].tobytes())
+
+
+def write_geojson(
+    path: UPath,
+    coords: ArrayLike,
+    size_px: int,
+    measurements: Mapping[str, ArrayLike],
+    classes: Sequence[str] | None = None,
+) -> None:
+    """Write the squares as QuPath tiles. A measurement that is not finite is left out, as JSON cannot hold it."""
+    columns = {name: np.asarray(values, np.float64).tolist() for name, values in measurements.items()}
+
+    def tile(at: int, left: int, top: int) -> str:
+        right, bottom = left + int(size_px), top + int(size_px)
+        ring = [[left, top], [right, top], [right, bottom], [left, bottom], [left, top]]
+        measured = {name: values[at] for name, values in columns.items() if math.isfinite(values[at])}
+        properties = {"objectType": "tile", "measurements": measured}
+        if classes is not None:
+            properties["classification"] = {"name": classes[at]}
+        geometry = {"type": "Polygon", "coordinates": [ring]}
+        return json.dumps({"type": "Feature", "geometry": geometry, "properties": properties})
+
+    corners = np.asarray(coords, np.int64).reshape(-1, 2).tolist()
+    features = ",\n".join(tile(at, *corner) for at, corner in enumerate(corners))
+    write_bytes(path, f'{{"type": "FeatureCollection", "features": [\n{features}\n]}}\n'.encode())
+
+
+def _paint(
+    thumbnail: np.ndarray, extent_px: tuple[int, int], coords: ArrayLike, size_px: int, shades: np.ndarray
+) -> np.ndarray:
+    """Return each pixel's shade, or -1. Where squares are smaller than a pixel, the highest shows."""
+    height, width = thumbnail.shape[:2]
+    corners, scale = np.asarray(coords).reshape(-1, 2), np.divide((width, height), extent_px)
+    starts = np.rint(corners * scale).astype(int).clip(0, (width - 1, height - 1))
+    ends = np.maximum(np.rint((corners + size_px) * scale).astype(int), starts + 1)
+    painted = np.full((height, width), -1, np.int16)
+    boxes = np.column_stack([starts, ends, shades])[np.argsort(shades)]
+    for left, top, right, bottom, shade in boxes[np.isfinite(boxes[:, -1])].astype(int).tolist():
+        painted[top:bottom, left:right] = shade
+    return painted
