@@ -24,6 +24,15 @@ class TileSettings:
     """Select by energy, at random, or by energy and difference from each other."""
     children: Literal["all", "center"] = "all"
     """Cut all tissue tiles under a region, or its central one."""
+    min_tissue: float = 0.25
+    """Share of a region, and of a tile, that must be tissue."""
+    exclude_ink: bool = True
+    """Leave out what has the colour of a pen. Turn it off for stains that are blue or green, such as trichrome."""
+    # A slide's fingerprint covers the content of its files in these folders, so the key need not hold a path.
+    include_areas: str | None = operational(None)
+    """Folder of QuPath GeoJSON files, ID.geojson: only the areas drawn there are used."""
+    exclude_areas: str | None = operational(None)
+    """Folder of QuPath GeoJSON files, ID.geojson: the areas drawn there are left out."""
     reader: Literal["auto", "cucim", "tifffile", "openslide"] = operational("auto")
     """Library that decodes slides."""
     enlarge: bool = operational(False)
@@ -33,7 +42,18 @@ class TileSettings:
 
     def __post_init__(self) -> None:
         require_between("tiles.mpp", self.mpp, 0.05, 20)
+        require_between("tiles.score_mpp", self.score_mpp, 0.05, 32 * self.mpp)
+        require(_is_discrete_wavelet(self.wavelet), "tiles.wavelet", self.wavelet, "a discrete wavelet, such as db4")
+        require(0 < self.min_tissue <= 1, "tiles.min_tissue", self.min_tissue, "above 0 and at most 1")
         require_between("tiles.size", self.size, 16, 2048)
         require(0 < self.keep <= 1, "tiles.keep", self.keep, "above 0 and at most 1")
         require_between("tiles.max_per_slide", self.max_per_slide, 1)
         require_between("tiles.stall_timeout_s", self.stall_timeout_s, 1, 86400)
+
+
+def _is_discrete_wavelet(name: str) -> bool:
+    if name == TileSettings.wavelet:  # Spares most commands the import.
+        return True
+    import pywt
+
+    return name in pywt.wavelist(kind="discrete")

@@ -1,0 +1,60 @@
+"""Choose a reader for a slide, and open it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import cv2
+from tifffile import TiffFile
+
+from wisemae_ray.errors import SlideError
+from wisemae_ray.slides.pyramid import Level, Slide, failing_as_slide
+from wisemae_ray.slides.storage import Heartbeat, local_slide, no_heartbeat, slide_files
+from wisemae_ray.slides.survey import SlideSource
+from wisemae_ray.slides.tiff_layout import is_tiff, needs_vendor_reader, read_layout
+from wisemae_ray.slides.tiff_reader import StoredTiles, stored_pyramid
+
+
+@contextmanager
+def open_slide(
+    source: SlideSource, reader: str = "auto", *, device: str = "cpu", heartbeat: Heartbeat = no_heartbeat
+) -> Iterator[Slide]:
+    """Open a surveyed slide. `auto` decodes a TIFF's stored tiles directly, and gives the rest to OpenSlide."""
+    if source.problem:
+        raise SlideError(source.problem)
+    cv2.setNumThreads(1)  # Blocks of work already run on our own threads.
+    name = str(source.path)
+    with ExitStack() as stack:
+        with failing_as_slide(name, "the file cannot be read"):
+            path = stack.enter_context(local_slide(slide_files(source.path), heartbeat))
+            levels = _levels(path, name, reader, device, stack)
+        yield Slide(name=name, levels=levels)
+
+
+def _levels(path: Path, name: str, reader: str, device: str, stack: ExitStack) -> list[Level]:
+    stored = _stored_pyramid(path, name, stack)
+    if reader == "openslide" or (reader == "auto" and not stored):
+        from wisemae_ray.slides.openslide_reader import open_with_openslide, openslide_levels
+
+        levels = openslide_levels(stack.enter_context(open_with_openslide(path, name)), name)
+        if not stored:
+            return levels
+        # Levels that OpenSlide would interpolate or misplace are read as stored, so that all readers agree.
+        exact = {level.factor: level for level in levels if level.exact}
+        return [exact.get(tiles.factor) or tiles.as_level() for tiles in stored]
+    if not stored:
+        raise SlideError(f"{name}: {reader} does not read this format. Set tiles.reader to auto.")
+    if reader == "cucim":
+        from wisemae_ray.slides.cucim_reader import cucim_levels
+
+        return cucim_levels(path, stored, name, device, stack)
+    return [tiles.as_level() for tiles in stored]
+
+
+def _stored_pyramid(path: Path, name: str, stack: ExitStack) -> list[StoredTiles]:
+    """Return no levels for a file that only OpenSlide can piece together."""
+    file = stack.enter_context(path.open("rb"))
+    if not is_tiff(file):
+        return []
+    tiff = stack.enter_context(TiffFile(file))
+    return [] if needs_vendor_reader(tiff) else stored_pyramid(read_layout(tiff, name), name)

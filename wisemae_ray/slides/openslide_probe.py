@@ -1,0 +1,62 @@
+"""Read headers with OpenSlide in a child process, since a damaged file can crash or hang a native library."""
+
+import dataclasses
+import json
+import select
+import subprocess
+import sys
+from pathlib import Path
+
+from wisemae_ray.errors import SlideError
+from wisemae_ray.slides.pyramid import Header
+
+TIMEOUT_S = 120.0
+# The child must find this package wherever the parent found it.
+_CHILD = "import sys; sys.path[:] = sys.argv[1:]; from wisemae_ray.slides.openslide_probe import serve; serve()"
+
+
+class HeaderProbe:
+    """One child process, started at the first use and again after a crash. For one thread at a time."""
+
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[str] | None = None
+
+    def header(self, path: Path, name: str) -> Header:
+        self._child = child = self._child or subprocess.Popen(
+            [sys.executable, "-c", _CHILD, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+        )
+        assert child.stdin and child.stdout
+        print(json.dumps([str(path), name]), file=child.stdin, flush=True)
+        answered = bool(select.select([child.stdout], [], [], TIMEOUT_S)[0])
+        line = child.stdout.readline() if answered else ""
+        if not line:
+            self.close()
+            how = "crashed" if answered else f"hung for {TIMEOUT_S:g} s"
+            raise SlideError(f"{name}: OpenSlide {how} on the file's header. Copy the slide again, or leave it out.")
+        answer = json.loads(line)
+        if isinstance(answer, str):
+            raise SlideError(answer)
+        width_px, height_px, mpp_xy = answer
+        return Header(width_px=width_px, height_px=height_px, mpp_xy=mpp_xy and tuple(mpp_xy))
+
+    def close(self) -> None:
+        if self._child:
+            with self._child:
+                self._child.kill()
+            self._child = None
+
+
+def serve() -> None:
+    from wisemae_ray.slides.openslide_reader import open_with_openslide, openslide_header
+
+    for line in sys.stdin:
+        path, name = json.loads(line)
+        try:
+            with open_with_openslide(Path(path), name) as slide:
+                print(json.dumps(dataclasses.astuple(openslide_header(slide))), flush=True)
+        except SlideError as error:
+            print(json.dumps(str(error)), flush=True)

@@ -1,0 +1,92 @@
+"""The one interface that every reader gives: a pyramid of levels, each a grid of stored tiles."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from wisemae_ray.errors import SlideError
+
+WHITE = 255  # What was never scanned is glass.
+MAX_GIGAPIXELS = 250
+_ROUNDING_PX = 2  # Scanners round a level's size, sometimes once for each level above it.
+
+DecodeTiles = Callable[[Sequence[tuple[int, int]]], Iterable[np.ndarray]]
+"""Takes (row, column) pairs and gives their uint8 RGB pixels, at least as far as the level's edge. Thread-safe."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Level:
+    factor: int  # Level-0 pixels along the side of one of this level's pixels.
+    width_px: int
+    height_px: int
+    tile_width_px: int
+    tile_height_px: int
+    decode: DecodeTiles
+    exact: bool = True  # False where the reader interpolates, which lowers the wavelet energy.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slide:
+    """An open slide. A failed read raises SlideError and leaves the other tiles readable."""
+
+    name: str  # For messages.
+    levels: Sequence[Level]  # Finest first.
+
+    @property
+    def width_px(self) -> int:
+        return self.levels[0].width_px
+
+    @property
+    def height_px(self) -> int:
+        return self.levels[0].height_px
+
+
+@dataclass(frozen=True, kw_only=True)
+class Header:
+    width_px: int
+    height_px: int
+    mpp_xy: tuple[float, float] | None  # As stated, however implausible.
+
+
+def whole_factor(base: tuple[int, int], size: tuple[int, int], tile: tuple[int, int] | None = None) -> int | None:
+    """Return by what whole number a level of `size` reduces level 0, or None if no single number fits.
+
+    With `tile`, the level may be padded to whole tiles, as Philips scanners and some converters do.
+    """
+    ratio = base[0] / size[0]
+    for factor in (2 ** round(math.log2(ratio)), round(ratio)):
+        if factor > 1 and all(abs(full / factor - own) <= _ROUNDING_PX for full, own in zip(base, size, strict=True)):
+            return int(factor)
+    if tile is None or size[0] % tile[0] or size[1] % tile[1]:
+        return None
+    padded = [
+        factor
+        for factor in (2**power for power in range(1, 12))
+        if all(own - side <= full // factor <= own for full, own, side in zip(base, size, tile, strict=True))
+    ]
+    return padded[0] if len(padded) == 1 else None
+
+
+def on_white(pixels: np.ndarray, *, premultiplied: bool = False) -> np.ndarray:
+    """Blend (height, width, 4) RGBA onto white. Dropping alpha would turn unscanned areas black."""
+    colour, alpha = pixels[..., :3], pixels[..., 3:]
+    if alpha.min() == 255:
+        return colour
+    opacity = alpha / np.float32(255)
+    blended = colour * (1 if premultiplied else opacity) + WHITE * (1 - opacity)
+    return np.minimum(blended + 0.5, 255).astype(np.uint8)
+
+
+@contextmanager
+def failing_as_slide(name: str, what: str) -> Iterator[None]:
+    """Turn a library's failure on a slide's bytes into a SlideError."""
+    try:
+        yield
+    except SlideError:
+        raise
+    except Exception as error:  # Parsers and codecs raise all kinds of errors on damaged bytes.
+        cause = str(error).strip().rstrip(".") or type(error).__name__
+        raise SlideError(f"{name}: {what} ({cause}). Copy or export the slide again, or leave it out.") from error

@@ -1,0 +1,153 @@
+"""What is known of slides before any pixel is read: size, resolution, fingerprint, and what is wrong with them."""
+
+import hashlib
+import logging
+import math
+import os
+import queue
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from tifffile import TiffFile
+from upath import UPath
+
+from wisemae_ray.errors import SlideError
+from wisemae_ray.slides.openslide_probe import HeaderProbe
+from wisemae_ray.slides.pyramid import MAX_GIGAPIXELS, Header, failing_as_slide
+from wisemae_ray.slides.storage import SlideFiles, local_slide, slide_files
+from wisemae_ray.slides.tiff_layout import is_tiff, ndpi_header, needs_vendor_reader, read_layout
+from wisemae_ray.workspace.files import is_local
+
+PLAUSIBLE_MPP = (0.05, 20.0)
+_SAMPLES, _SAMPLE_BYTES = 16, 8192
+_REMOTE_THREADS = 16
+_REMOTE_HEADER_BLOCK_BYTES = 256 << 10
+_MPP_REMEDY = "Give the scanner's value in the label table's mpp column, or for all such slides as default_mpp."
+
+# tifffile logs what it finds in a damaged file. The slide's own message says it once.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlideSource:
+    """A slide as its header describes it. With a `problem` it cannot be read, and other fields may be blank."""
+
+    slide_id: str
+    path: UPath
+    content: str = ""  # Size and a hash of sampled bytes.
+    fingerprint: str = ""  # The content and the mpp in force.
+    width_px: int = 0
+    height_px: int = 0
+    mpp: float | None = None
+    problem: str | None = None
+
+
+def survey(paths: Mapping[str, UPath], mpp: Mapping[str, float], default_mpp: float | None) -> list[SlideSource]:
+    """Read each slide's header. A bad slide gets a `problem`, and never raises.
+
+    Args:
+        paths: By slide ID.
+        mpp: By slide ID, resolutions that replace the stated ones. NaN is none.
+        default_mpp: For slides that state no plausible resolution.
+    """
+    probes = [HeaderProbe() for _ in range(min(4, os.cpu_count() or 1))]
+    idle: queue.LifoQueue[HeaderProbe] = queue.LifoQueue()
+    for probe in probes:
+        idle.put(probe)
+    threads = len(probes) if all(map(is_local, paths.values())) else _REMOTE_THREADS
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(pool.map(lambda id_: _survey_one(id_, paths[id_], mpp.get(id_), default_mpp, idle), paths))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        for probe in probes:
+            probe.close()
+
+
+def _survey_one(
+    slide_id: str, path: UPath, given_mpp: float | None, default_mpp: float | None, idle: queue.Queue[HeaderProbe]
+) -> SlideSource:
+    content, header, mpp, problem = "", Header(width_px=0, height_px=0, mpp_xy=None), None, None
+    try:
+        with failing_as_slide(str(path), "the file cannot be read"):
+            files = slide_files(path)
+            content = _content(files)
+            header = _tiff_header(files.main, str(path)) or _probed_header(files, str(path), idle)
+        if header.width_px * header.height_px > MAX_GIGAPIXELS * 1e9:
+            raise SlideError(
+                f"{path}: the header claims {header.width_px:,} x {header.height_px:,} pixels, and the limit is "
+                f"{MAX_GIGAPIXELS} gigapixels. If the file is sound, crop it."
+            )
+        mpp = _mpp_in_force(str(path), header.mpp_xy, given_mpp, default_mpp)
+    except SlideError as error:
+        problem = str(error)
+    return SlideSource(
+        slide_id=slide_id,
+        path=path,
+        content=content,
+        fingerprint=f"{content}-{mpp:.6g}" if mpp else content,
+        width_px=header.width_px,
+        height_px=header.height_px,
+        mpp=mpp,
+        problem=problem,
+    )
+
+
+def _content(files: SlideFiles) -> str:
+    if not files.sizes[files.main]:
+        raise SlideError(f"{files.main}: the file is empty. Copy or download it again.")
+    largest = max(files.sizes, key=files.sizes.__getitem__)
+    size = files.sizes[largest]
+    starts = [max(0, size - _SAMPLE_BYTES) * index // (_SAMPLES - 1) for index in range(_SAMPLES)]
+    if is_local(largest):
+        with open(str(largest), "rb") as file:
+            samples = [os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts]
+    else:
+        ends = [min(size, start + _SAMPLE_BYTES) for start in starts]
+        samples = largest.fs.cat_ranges([largest.path] * _SAMPLES, starts, ends, on_error="raise")
+    return f"{sum(files.sizes.values())}-{hashlib.sha256(b''.join(samples)).hexdigest()[:20]}"
+
+
+def _tiff_header(path: UPath, name: str) -> Header | None:
+    """Return None where only OpenSlide can tell."""
+    options = {} if is_local(path) else {"block_size": _REMOTE_HEADER_BLOCK_BYTES}
+    with path.open("rb", **options) as file:
+        if not is_tiff(file):
+            return None
+        with failing_as_slide(name, "the file is truncated or its header is damaged"), TiffFile(file) as tiff:
+            if tiff.is_ndpi:
+                return ndpi_header(tiff)
+            return None if needs_vendor_reader(tiff) else read_layout(tiff, name).header
+
+
+def _probed_header(files: SlideFiles, name: str, idle: queue.Queue[HeaderProbe]) -> Header:
+    probe = idle.get()
+    try:
+        with local_slide(files) as path:
+            return probe.header(path, name)
+    finally:
+        idle.put(probe)
+
+
+def _mpp_in_force(name: str, stated: tuple[float, float] | None, given: float | None, default: float | None) -> float:
+    """The objective power is never used: it is often wrong."""
+    low, high = PLAUSIBLE_MPP
+    if given is not None and not math.isnan(given):
+        mpp = given
+    elif stated and low <= stated[0] <= high:
+        if abs(stated[1] / stated[0] - 1) > 0.05:
+            raise SlideError(
+                f"{name}: the pixels are not square ({stated[0]:g} x {stated[1]:g} microns). "
+                "If the header is wrong, give the scanner's value in the label table's mpp column."
+            )
+        mpp = stated[0]
+    elif default is not None:
+        mpp = default
+    elif stated:
+        mpp = stated[0]
+    else:
+        raise SlideError(f"{name}: the slide states no resolution (microns per pixel). {_MPP_REMEDY}")
+    if not low <= mpp <= high:
+        raise SlideError(f"{name}: no slide scanner has {mpp:g} microns per pixel. {_MPP_REMEDY}")
+    return float(f"{mpp:.6g}")

@@ -1,0 +1,118 @@
+"""What a TIFF's headers say: which pages form the pyramid, and the size of a pixel."""
+
+import itertools
+import re
+from dataclasses import dataclass
+from typing import IO
+from xml.etree import ElementTree
+
+from tifffile import PHOTOMETRIC, RESUNIT, TiffFile, TiffPage, TiffPages
+
+from wisemae_ray.errors import SlideError
+from wisemae_ray.slides.pyramid import Header, whole_factor
+
+_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_MAX_PAGES = 64  # Further pages are focal planes.
+_MICRONS_PER_TIFF_UNIT = {RESUNIT.INCH: 25400, RESUNIT.CENTIMETER: 1e4, RESUNIT.MILLIMETER: 1e3, RESUNIT.MICROMETER: 1}
+_MICRONS_PER_OME_UNIT = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiffLayout:
+    header: Header
+    pages: dict[int, TiffPage]  # By factor, finest first.
+
+
+def is_tiff(file: IO[bytes]) -> bool:
+    start = file.read(132)
+    file.seek(0)
+    # A DICOM file may also carry a TIFF header, for just one level of its series.
+    return start.startswith(_SIGNATURES) and not start.endswith(b"DICM")
+
+
+def needs_vendor_reader(tiff: TiffFile) -> bool:
+    """Whether the tiles overlap or are placed by a vendor's own metadata, which OpenSlide knows."""
+    first = tiff.pages.first
+    return first.is_ndpi or first.is_scn or first.is_bif or first.software.startswith("MedScan")
+
+
+def read_layout(tiff: TiffFile, name: str) -> TiffLayout:
+    """Find the pyramid of the largest image. Labels, macro photographs and fractional levels are left out."""
+    top = [page.aspage() for page in itertools.islice(tiff.pages, _MAX_PAGES)]
+    base = max(top, key=lambda page: page.imagewidth * page.imagelength)
+    others = [page for page in top if page is not base and (page.is_reduced or not tiff.is_ome)]
+    if base.subifds:
+        others = [page.aspage() for page in TiffPages(base)] + others
+    if _is_cut_short(tiff, top, others):
+        raise SlideError(f"{name}: the file is truncated. Copy or download it again.")
+    if not _is_colour(base):
+        raise SlideError(
+            f"{name}: the image is not 8-bit colour (channels: {base.samplesperpixel}, bits: {base.bitspersample}). "
+            "Only brightfield scans are read: leave masks and fluorescence out, or export the slide as 8-bit RGB."
+        )
+    size = (base.imagewidth, base.imagelength)
+    pages = {1: base}
+    for page in others:
+        if page.is_tiled and _is_colour(page) and not re.search(r"(?im)^(label|macro)\b", page.description):
+            factor = whole_factor(size, (page.imagewidth, page.imagelength), (page.tilewidth, page.tilelength))
+            if factor:
+                pages.setdefault(factor, page)
+    header = Header(width_px=size[0], height_px=size[1], mpp_xy=_stated_mpp(tiff, base))
+    return TiffLayout(header=header, pages=dict(sorted(pages.items())))
+
+
+def ndpi_header(tiff: TiffFile) -> Header:
+    base = tiff.pages.first
+    return Header(width_px=base.imagewidth, height_px=base.imagelength, mpp_xy=_tag_mpp(tiff, base))
+
+
+def _is_colour(page: TiffPage) -> bool:
+    coloured = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
+    return coloured and page.samplesperpixel in (3, 4) and page.bitspersample == 8
+
+
+def _is_cut_short(tiff: TiffFile, top: list[TiffPage], reduced: list[TiffPage]) -> bool:
+    file = tiff.filehandle
+    for page in top + reduced:
+        if not page.dataoffsets or page.dataoffsets[-1] + page.databytecounts[-1] > file.size:
+            return True
+    if len(top) == _MAX_PAGES:
+        return False
+    # tifffile stops quietly at a page beyond the end of the file; a whole file's last pointer is zero.
+    file.seek(tiff.pages.next_page_offset or 0)
+    return any(file.read(tiff.tiff.offsetsize))
+
+
+def _stated_mpp(tiff: TiffFile, base: TiffPage) -> tuple[float, float] | None:
+    description = tiff.pages.first.description
+    if tiff.is_philips:
+        path = './/DataObject[@ObjectType="PixelDataRepresentation"]/Attribute[@Name="DICOM_PIXEL_SPACING"]'
+        spacing_mm = ElementTree.fromstring(description).findtext(path, "").replace('"', "").split()
+        return (float(spacing_mm[1]) * 1e3, float(spacing_mm[0]) * 1e3) if spacing_mm else None
+    if description.startswith("Aperio") and (stated := re.search(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)", description)):
+        mpp = float(stated[1].replace(",", "."))
+        return mpp, mpp
+    if tiff.is_ome and (mpp_xy := _ome_mpp(description, base)):
+        return mpp_xy
+    return _tag_mpp(tiff, base)
+
+
+def _ome_mpp(xml: str, base: TiffPage) -> tuple[float, float] | None:
+    for pixels in ElementTree.fromstring(xml).iterfind(".//{*}Pixels"):
+        if pixels.get("SizeX") == str(base.imagewidth) and (along_x := _ome_microns(pixels, "X")):
+            return along_x, _ome_microns(pixels, "Y") or along_x
+    return None
+
+
+def _ome_microns(pixels: ElementTree.Element, axis: str) -> float:
+    unit = pixels.get(f"PhysicalSize{axis}Unit", "µm")
+    return float(pixels.get(f"PhysicalSize{axis}", 0)) * _MICRONS_PER_OME_UNIT.get(unit, 0)
+
+
+def _tag_mpp(tiff: TiffFile, base: TiffPage) -> tuple[float, float] | None:
+    imagej_microns = (tiff.imagej_metadata or {}).get("unit") in ("micron", "um", "\\u00B5m")
+    microns = 1 if imagej_microns else _MICRONS_PER_TIFF_UNIT.get(base.resolutionunit)
+    (x_pixels, x_units), (y_pixels, y_units) = (base.tags.valueof(tag, (0, 1)) for tag in ("XResolution", "YResolution"))
+    if not (microns and x_pixels and y_pixels):
+        return None
+    return microns * x_units / x_pixels, microns * y_units / y_pixels

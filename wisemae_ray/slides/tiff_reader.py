@@ -1,0 +1,107 @@
+"""Read Aperio, Philips, OME and generic TIFF: tifffile finds the tiles, and each is decoded as stored."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from tifffile import COMPRESSION, EXTRASAMPLE, TiffPage
+
+from wisemae_ray.errors import SlideError
+from wisemae_ray.slides.pyramid import WHITE, Level, failing_as_slide, on_white
+from wisemae_ray.slides.tiff_codecs import tile_decoder
+from wisemae_ray.slides.tiff_layout import TiffLayout
+
+MAX_STORED_TILE_MEGAPIXELS = 64
+_RAW_STRIP_ROWS = 64
+
+
+class StoredTiles:
+    """The tiles of one page. A strip counts as a tile that is as wide as the page."""
+
+    def __init__(self, page: TiffPage, factor: int, name: str) -> None:
+        self.page, self.factor, self._name = page, factor, name
+        self._descriptor = page.parent.filehandle.fileno()
+        self._offsets, self._sizes = np.array(page.dataoffsets), np.array(page.databytecounts)
+        self._planes = page.shaped[0]
+        self.width_px = page.tilewidth or page.imagewidth
+        self.height_px = page.tilelength or min(page.rowsperstrip, page.imagelength)
+        raw = page.compression == COMPRESSION.NONE and page.is_final and not page.is_tiled
+        if raw:
+            self._split_raw_rows()
+        self._columns = -(-page.imagewidth // self.width_px)
+        self._per_plane = self._columns * -(-page.imagelength // self.height_px)
+        self._check()
+        self._decode_bytes = tile_decoder(page, self._read(int(self._sizes.argmax())))
+        if raw:
+            self._decode_bytes = lambda data, _: np.frombuffer(data, np.uint8).reshape(-1, *page.shaped[-2:])
+
+    def _split_raw_rows(self) -> None:
+        """Uncompressed pixels often come as one huge strip, but can be cut at any row."""
+        planes, _, height, width, samples = self.page.shaped
+        self.height_px = _RAW_STRIP_ROWS
+        first_rows = (np.arange(planes)[:, None] * height + np.arange(0, height, _RAW_STRIP_ROWS)).ravel()
+        self._offsets = self._offsets[0] + first_rows * width * samples
+        self._sizes = np.diff(first_rows, append=planes * height) * width * samples
+
+    def _check(self) -> None:
+        if self.width_px * self.height_px > MAX_STORED_TILE_MEGAPIXELS * 1e6:
+            raise SlideError(
+                f"{self._name}: the pixels are compressed in blocks of {self.width_px} x {self.height_px}, and the "
+                f"limit is {MAX_STORED_TILE_MEGAPIXELS} megapixels. Convert the slide to a tiled TIFF."
+            )
+        if len(self._sizes) < self._per_plane * self._planes or not self._sizes.any():
+            raise ValueError("the list of tiles is incomplete")
+        if (self._offsets + self._sizes).max() > self.page.parent.filehandle.size:
+            raise ValueError("the file is truncated")
+
+    @property
+    def has_absent_tiles(self) -> bool:
+        return not self._sizes.all()
+
+    def is_absent(self, row: int, column: int) -> bool:
+        return not self._sizes[row * self._columns + column]
+
+    def busiest(self) -> tuple[int, int]:
+        """Return the row and column of the tile with the most bytes, which is never blank."""
+        return divmod(int(self._sizes[: self._per_plane].argmax()), self._columns)
+
+    def decode(self, places: Sequence[tuple[int, int]]) -> Iterator[np.ndarray]:
+        for row, column in places:
+            x, y = column * self.width_px * self.factor, row * self.height_px * self.factor
+            with failing_as_slide(self._name, f"the stored tile at x={x}, y={y} is damaged or cannot be decoded"):
+                pixels = self._decode(row, column)
+            yield pixels
+
+    def _decode(self, row: int, column: int) -> np.ndarray:
+        if self.is_absent(row, column):
+            return np.full((self.height_px, self.width_px, 3), WHITE, np.uint8)
+        indices = range(row * self._columns + column, self._planes * self._per_plane, self._per_plane)
+        planes = [self._decode_bytes(self._read(index), index) for index in indices]
+        pixels = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=-1)
+        height = min(self.height_px, self.page.imagelength - row * self.height_px)
+        width = min(self.width_px, self.page.imagewidth - column * self.width_px)
+        if pixels.dtype != np.uint8 or pixels.shape[0] < height or pixels.shape[1] < width or pixels.shape[2] < 3:
+            raise ValueError(f"it holds {pixels.shape} {pixels.dtype}, not {height} x {width} RGB pixels")
+        if pixels.shape[2] == 4:
+            return on_white(pixels, premultiplied=EXTRASAMPLE.ASSOCALPHA in self.page.extrasamples)
+        return pixels
+
+    def _read(self, index: int) -> bytes:
+        # pread has no file position to share, so threads need no lock.
+        return os.pread(self._descriptor, self._sizes[index], self._offsets[index])
+
+    def as_level(self) -> Level:
+        return Level(
+            factor=self.factor,
+            width_px=self.page.imagewidth,
+            height_px=self.page.imagelength,
+            tile_width_px=self.width_px,
+            tile_height_px=self.height_px,
+            decode=self.decode,
+        )
+
+
+def stored_pyramid(layout: TiffLayout, name: str) -> list[StoredTiles]:
+    base, *reduced = (StoredTiles(page, factor, name) for factor, page in layout.pages.items())
+    # A reduced level with gaps that level 0 lacks was badly written, and would show tissue as glass.
+    return [base, *(level for level in reduced if base.has_absent_tiles or not level.has_absent_tiles)]
