@@ -84,8 +84,11 @@ def save_backbone(backbone: Backbone, folder: UPath) -> None:
     write_json(folder / CONFIG_FILE, backbone.config)
 
 
-def _locate(spec: str) -> EncoderFiles:
+def _locate(spec: str, trained: bool = True) -> EncoderFiles:
     kind, name = parse_spec(spec)
+    if kind == "random":
+        config = _locate(name, trained=False).config
+        return EncoderFiles(spec=spec, config=config | {"num_classes": 0}, weights=None)
     if kind == "folder":
         return folder_files(name)
     if kind == "hub":
@@ -93,8 +96,8 @@ def _locate(spec: str) -> EncoderFiles:
     defaults = _registered_defaults(name)
     described = defaults.to_dict(remove_source=True)
     config = {"architecture": name.partition(".")[0], "num_classes": defaults.num_classes, "pretrained_cfg": described}
-    if kind == "random":
-        return EncoderFiles(spec=spec, config=config | {"num_classes": 0}, weights=None)
+    if not trained:
+        return EncoderFiles(spec=spec, config=config, weights=None)
     if not defaults.hf_hub_id:
         raise InputError(
             f"timm has no weights for the encoder {name} on Hugging Face. "

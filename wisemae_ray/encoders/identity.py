@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 
 import pandas as pd
@@ -27,10 +27,10 @@ def identify(spec: str, seed: int) -> EncoderIdentity:
     """Identify an encoder by its weights, so that a moved folder is the same and a changed one is not."""
     kind, name = parse_spec(spec)
     if kind == "random":
+        like = identify(name, seed)
         # How weights are drawn from a seed can change between releases.
-        return EncoderIdentity(
-            spec=spec, name=f"random-{name}", digest=digest([spec, seed, _release("timm"), _release("torch")])
-        )
+        drawn = digest([like.digest, seed, _release("timm"), _release("torch")])
+        return replace(like, spec=f"random:{like.spec}", name=f"random-{like.name}", digest=drawn, trained_on=None)
     if kind == "timm":
         # A tag names fixed weights. Which tag a bare name stands for is up to timm's release.
         return EncoderIdentity(spec=spec, name=name, digest=digest([name, "." in name or _release("timm")]))

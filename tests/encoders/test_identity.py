@@ -1,0 +1,92 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.encoders.conftest import COMMIT
+from tests.encoders.small_encoders import random_tiles, write_encoder
+from wisemae_ray.encoders.identity import check_encoder, identify, tile_flops
+from wisemae_ray.encoders.loading import load_encoder
+from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.files import as_path
+
+
+def test_identity_follows_the_weights_and_the_config_but_not_the_path(tmp_path, edit_config):
+    write_encoder(tmp_path / "a")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    first, moved = (identify(str(tmp_path / name), seed) for seed, name in enumerate("ab"))
+
+    weights = bytearray((tmp_path / "a/model.safetensors").read_bytes())
+    weights[len(weights) // 2] ^= 1
+    (tmp_path / "a/model.safetensors").write_bytes(weights)
+    edit_config(tmp_path / "b", lambda config: config["pretrained_cfg"].update(mean=[0, 0, 0]))
+
+    assert (moved.name, moved.digest) == (first.name, first.digest)
+    assert len({first.digest, *(identify(str(tmp_path / name), 0).digest for name in "ab")}) == 3
+
+
+def test_only_random_encoders_depend_on_the_seed():
+    assert identify("resnet18.a1_in1k", 0) == identify("resnet18.a1_in1k", 1)
+    assert identify("random:resnet18", 0).digest != identify("random:resnet18", 1).digest
+
+
+def test_our_result_and_its_model_folder_bring_their_scale_and_their_slides(tmp_path, monkeypatch):
+    write_encoder(tmp_path / "key/model", config={"wisemae": {"mpp": 0.5, "tile_px": 32}})
+    (tmp_path / "key/slides.csv").write_text("slide_id,patient\n007,01\n")
+    monkeypatch.chdir(tmp_path)
+
+    for spec in ("key", "key/model", "local-dir:key/model/"):
+        found = identify(spec, 0)
+        assert (found.spec, found.mpp, found.tile_px) == (str(tmp_path / "key/model"), 0.5, 32)
+        assert found.trained_on.to_numpy().tolist() == [["007", "01"]]
+    untrained = identify("random:key", 0)
+    assert (untrained.mpp, untrained.trained_on) == (0.5, None)
+
+
+def test_an_unfinished_pretraining_is_no_encoder(tmp_path):
+    (tmp_path / "settings.json").write_text("{}")
+
+    with pytest.raises(InputError, match="no finished result of pretrain"):
+        check_encoder(str(tmp_path))
+
+
+def test_a_hub_model_is_pinned_to_its_commit(hub_repository):
+    write_encoder(hub_repository("lab/model"))
+
+    found = identify("hf_hub:lab/model", 0)
+
+    assert found.spec == f"hf-hub:lab/model@{COMMIT}"
+    assert identify(found.spec, 0) == found
+
+
+def test_a_folder_on_s3_is_the_same_encoder(tmp_path, s3_bucket):
+    write_encoder(tmp_path)
+    for file in tmp_path.iterdir():
+        (as_path(s3_bucket) / "key/model" / file.name).write_bytes(file.read_bytes())
+    specs, tiles = (str(tmp_path), f"{s3_bucket}/key"), random_tiles(2)
+
+    assert len({identify(spec, 0).digest for spec in specs}) == 1
+    assert len({load_encoder(spec, 0, "cpu")(tiles).tobytes() for spec in specs}) == 1
+
+
+def test_flops_are_those_of_the_matrix_products(tmp_path):
+    write_encoder(tmp_path)
+    patches, tokens, width = 16, 17, 32
+    block = tokens * 12 * width**2 + 2 * tokens**2 * width
+
+    assert tile_flops(str(tmp_path)) == 2 * (patches * 192 * width + 2 * block)
+
+
+def test_identifying_imports_no_torch(tmp_path):
+    write_encoder(tmp_path)
+    code = (
+        "import sys; from wisemae_ray.encoders.identity import identify;"
+        "[identify(spec, 0) for spec in sys.argv[1:]]; print({'torch', 'timm'} & set(sys.modules))"
+    )
+
+    done = subprocess.run(
+        [sys.executable, "-c", code, tmp_path, "resnet18", "random:resnet18"], capture_output=True, text=True
+    )
+
+    assert done.stdout.strip() == "set()", done.stderr
