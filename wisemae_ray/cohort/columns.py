@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from wisemae_ray.cohort.cells import fold_case, text_or_none, tidy
-from wisemae_ray.cohort.matching import SlideIndex
+from wisemae_ray.cohort.matching import SlideIndex, patient_in_name, patient_key
 from wisemae_ray.cohort.sheets import Sheet
 from wisemae_ray.console import some
 from wisemae_ray.errors import InputError
@@ -108,7 +108,9 @@ def _separate_header(sheet: Sheet, index: SlideIndex, known: frozenset[str]) -> 
 
     def is_data(at: int) -> bool:
         cells = rows[at][:_ID_WITHIN_COLUMNS]
-        return not familiar(at) and any(index.knows(cell) or recurs(at, column) for column, cell in enumerate(cells))
+        return not familiar(at) and any(
+            index.knows(cell) or recurs(at, column) or index.begins_an_id(cell) for column, cell in enumerate(cells)
+        )
 
     top = range(min(len(rows), _HEADER_WITHIN_ROWS))
     at = max(top, key=lambda at: (familiar(at), filled(at), at))
@@ -140,17 +142,25 @@ def _identify_rows(table: Table, keys: list[str], index: SlideIndex) -> dict[str
         hits = {at: sum(index.knows(name) for name in {row[at] for row in rows}) for at in candidates}
         return max(hits.items(), key=lambda item: item[1], default=(0, 0))
 
+    def role_of(at: int) -> dict[str, int]:
+        """A column called "id" may name patients, of whom a few have a slide of the same name."""
+        names = {row[at] for row in rows}
+        patients = {patient_key(tidy(name)) for name in names}
+        with_slides = {patient_in_name(slide_id, patients) for slide_id in index.ids} - {None}
+        is_patient = "patient" not in table.columns and len(with_slides) > sum(map(index.knows, names))
+        return {"patient" if is_patient else "slide": at}
+
     plain, vague = _named("slide", keys), _named("vague", keys)
     if len(plain) == 1:
         return {"slide": plain[0]}
     at, hits = best(plain + vague)
     if plain or hits:
-        return {"slide": at}
+        return {"slide": at} if plain else role_of(at)
     # Under an unknown header a few matches may be chance, as of an age with a numbered slide.
     others = [at for at in range(min(len(rows[0]), _ID_WITHIN_COLUMNS)) if at not in table.columns.values()]
     at, hits = best([at for at in others if not keys or keys[at]] if table.columns else others)
     if hits and ("patient" not in table.columns or 2 * hits > min(len(rows), len(index.ids))):
-        return {"slide": at}
+        return role_of(at)
     if "patient" in table.columns:
         return {}
     first_filled = next(at for at in range(len(rows[0])) if any(row[at].strip() for row in rows))

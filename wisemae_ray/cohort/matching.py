@@ -52,6 +52,10 @@ class SlideIndex:
         name = tidy(cell)
         return bool(name and (self.exact(name) or self.near(name)))
 
+    def begins_an_id(self, cell: str) -> bool:
+        """Whether this could be a patient after whom slides are named. Words without a digit are likelier headers."""
+        return any(map(str.isdigit, cell)) and patient_key(tidy(cell)) in self._beginnings
+
     def match(self, names: Sequence[str]) -> list[list[str]]:
         """Return the slides of each name. A slide that one name gives exactly is near to no other."""
         exact = [self.exact(name) for name in names]
@@ -60,6 +64,10 @@ class SlideIndex:
             [found] if found else [slide_id for slide_id in self.near(name) if slide_id not in taken]
             for name, found in zip(names, exact, strict=True)
         ]
+
+    @cached_property
+    def _beginnings(self) -> set[str]:
+        return {beginning for slide_id in self.ids for beginning in _beginnings_of(slide_id)}
 
     @cached_property
     def _by_loose_key(self) -> dict[str, list[str]]:
@@ -84,9 +92,12 @@ def patient_key(patient: str) -> str:
 
 def patient_in_name(slide_id: str, patient_keys: Container[str]) -> str | None:
     """Return the longest patient key that the slide's ID begins with: P1 for P1_A, but not for P12."""
+    return next((key for key in _beginnings_of(slide_id) if key in patient_keys), None)
+
+
+def _beginnings_of(slide_id: str) -> list[str]:
     name = patient_key(slide_id)
-    ends = [len(name), *reversed([separator.start() for separator in re.finditer(r"[\W_]", name)])]
-    return next((name[:end] for end in ends if name[:end] in patient_keys), None)
+    return [name, *reversed([name[: separator.start()] for separator in re.finditer(r"(?<=.)[\W_]", name)])]
 
 
 def search_paths(setting: str, pattern: str, paths: Mapping[str, UPath]) -> dict[str, re.Match[str]]:

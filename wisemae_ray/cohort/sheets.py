@@ -78,7 +78,10 @@ def _workbook_grids(path: UPath, content: bytes) -> dict[str, list[list[str]]]:
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
         visible = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-        return {f"{path}, sheet {name}": _cells(book.get_sheet_by_name(name)) for name in visible}
+        merges = path.suffix.lower() != ".ods"  # calamine reads none there.
+        return {
+            f"{path}, sheet {name}": _cells(book.get_sheet_by_name(name, load_merged_cells=merges)) for name in visible
+        }
     except CalamineError as error:
         raise InputError(f"{path} is not a readable workbook ({error}). Save it again, with no password.") from error
 

@@ -18,6 +18,9 @@ _GLASS = 243
 
 def draw_cohort(folder: Path) -> tuple[Path, Path]:
     """Draw slides of loose stroma, half of them with a nest of crowded nuclei. Return their folder and label table."""
+    slides, labels = folder / "slides", folder / "labels.csv"
+    if labels.exists() and len(list(slides.glob("synthetic-*.tif"))) == SLIDES:
+        return slides, labels
     rng = np.random.default_rng(0)
     stroma = _tissue(rng, cytoplasm=(232, 168, 200), nucleus=(104, 62, 140), spacing_px=92, radii_px=(15, 7))
     tumour = _tissue(rng, cytoplasm=(200, 138, 196), nucleus=(74, 40, 122), spacing_px=46, radii_px=(18, 14))
@@ -32,10 +35,10 @@ def draw_cohort(folder: Path) -> tuple[Path, Path]:
         if label == "tumour":
             nest = _blob(rng, centre=(rng.uniform(0.35, 0.65), rng.uniform(0.4, 0.6)), radius=0.27)
             cv2.copyTo(tumour[window], nest & outline, image)
-        _write_slide(folder / "slides" / f"{slide_id}.tif", image)
+        _write_slide(slides / f"{slide_id}.tif", image)
         rows.append((slide_id, f"patient-{number:02d}", f"site-{'ABC'[number % 3]}", label))
-    write_table(as_path(folder / "labels.csv"), pd.DataFrame(rows, columns=["slide_id", "patient", "site", "label"]))
-    return folder / "slides", folder / "labels.csv"
+    write_table(as_path(labels), pd.DataFrame(rows, columns=["slide_id", "patient", "site", "label"]))
+    return slides, labels
 
 
 def _tissue(

@@ -1,0 +1,164 @@
+import math
+
+import openpyxl
+import pandas as pd
+import pytest
+
+from tests.cohort.cohorts import cohort_from, column
+from wisemae_ray.errors import InputError
+
+SLIDES = ["001.svs", "b.2.tif", "çé 3.SVS"]
+CLEAN = "slide_id,patient,label,mpp\n001,P1,tumor,0.25\nb.2,P2,normal,0.5\nçé 3,P2,normal,\n"
+LABELS = {"001": "tumor", "b.2": "normal", "çé 3": "normal"}
+SAVED_AS = {
+    "clean": CLEAN,
+    "excel": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "european": "sep=;\n" + CLEAN.replace(",", ";").replace("0.", "0,"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaced": CLEAN.replace(",", " , "),
+    "title": "Lung cohort, March\n\nPatient,,Diagnosis,\n" + CLEAN + ",,,\nTotal,3,,0.75\n",
+    "words": CLEAN.replace("slide_id,patient,label,mpp", "Slide ID,Case ID,Diagnosis,MPP (µm)"),
+    "extensions": CLEAN.replace("001", "C:\\scans\\001.svs").replace("b.2", "b.2.TIF"),
+    "lost zeros": CLEAN.replace("001", "1"),
+    "split accents": CLEAN.replace("é", "e\u0301"),
+    "cases": CLEAN.replace("3,P2,normal", "3,P2,Normal."),
+    "twice": CLEAN + CLEAN,
+}
+
+
+@pytest.mark.parametrize("text", SAVED_AS.values(), ids=SAVED_AS)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
+    cohort = cohort_from(tmp_path, SLIDES, text)
+
+    assert column(cohort, "label") == LABELS
+    assert cohort.slides["patient"].tolist() == ["P1", "P2", "P2"]
+    assert cohort.slides["mpp"].tolist() == pytest.approx([0.25, 0.5, math.nan], nan_ok=True)
+
+
+def test_a_workbook_with_notes_numbers_and_merged_cells(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me", "Exported in March"])
+    sheet = book.create_sheet("Slides")
+    for row in [["Title"], [], ["Slide", "Patient", "Label"], [1, 11, 1], ["b.2", 12, 0], ["çé 3", None, 0]]:
+        sheet.append([None, *row])
+    sheet.merge_cells("C5:C6")
+    book.save(tmp_path / "labels.xlsx")
+
+    cohort = cohort_from(tmp_path, SLIDES, labels=str(tmp_path / "labels.xlsx"))
+
+    assert cohort.slides["label"].tolist() == ["1", "0", "0"]
+    assert cohort.slides["patient"].tolist() == ["11", "12", "12"]
+
+
+def test_blanks_are_no_class_and_mismatches_are_counted_and_named(tmp_path):
+    slides = [f"{name}.svs" for name in "abcdef"]
+    cohort = cohort_from(tmp_path, slides, "slide,label\na,1.0\nb,0\nc,\nd,N/A\ne,None\ngone,1\n")
+
+    assert cohort.slides["label"].tolist() == ["1", "0", None, None, "None", None]
+    notes = "\n".join(cohort.notes)
+    assert "without a row, so unlabelled (1): f." in notes
+    assert "blank label, so unlabelled (2): c, d." in notes
+    assert "without a slide (1): gone." in notes
+
+
+def test_ids_that_differ_only_in_zeros_stay_apart(tmp_path):
+    cohort = cohort_from(
+        tmp_path, ["7.svs", "007.svs", "08.svs", "1.10.svs"], "slide,label\n7,a\n007,b\n08,c\n8,d\n1.1,e\n"
+    )
+    assert column(cohort, "label") == {"007": "b", "08": "c", "1.10": None, "7": "a"}
+
+
+@pytest.mark.parametrize("header", ["patient,label\n", "id,subtype\n", "Fall,Befund\n"])
+def test_labels_per_patient_reach_their_slides(tmp_path, header):
+    slides = ["P1_A.svs", "P1_B.svs", "P12-A.svs", "P13.svs", "P2x.svs", "TCGA-05-4250-01Z-00-DX1.abc.svs"]
+    cohort = cohort_from(tmp_path, slides, header + "P1,a\nP12,b\nP13,b\nP2,c\nTCGA-05-4250,d\n")
+
+    assert cohort.slides["label"].tolist() == ["b", "b", "a", "a", None, "d"]
+    assert cohort.slides["patient"].tolist() == ["P12", "P13", "P1", "P1", "P2x", "TCGA-05-4250"]
+
+
+def test_a_slide_table_joins_a_clinical_table(tmp_path):
+    clinical, slides = "PATIENT,age,isMSIH\nA,61,yes\nB,70,no\n", "PATIENT,FILENAME\nA,x.h5\nA,y.h5\nB,z.h5\n"
+    cohort = cohort_from(tmp_path, ["x.svs", "y.svs", "z.svs"], clinical, slides, label_column="isMSIH")
+    assert column(cohort, "label") == {"x": "yes", "y": "yes", "z": "no"}
+
+
+def test_a_slide_without_a_row_belongs_to_the_patient_it_is_named_after(tmp_path):
+    cohort = cohort_from(tmp_path, ["0007-DX1.svs", "0007-DX2.svs"], "slide,patient,label\n0007-DX1,0007,a\n")
+    assert cohort.slides[["patient", "label"]].to_numpy().tolist() == [["0007", "a"], ["0007", None]]
+
+
+def test_a_barcode_without_its_uuid_finds_only_its_own_slide(tmp_path):
+    slides = ["TCGA-05-4250-01Z-00-DX1.aa.svs", "TCGA-05-4250-01Z-00-DX10.bb.svs", "TCGA-05-4250-11A-01-TS1.cc.svs"]
+    cohort = cohort_from(tmp_path, slides, "slide,label\nTCGA-05-4250-01Z-00-DX1,a\nTCGA-05-4250-11,b\n")
+    assert cohort.slides["label"].tolist() == ["a", None, "b"]
+
+
+def test_a_class_called_case_is_not_a_header(tmp_path):
+    cohort = cohort_from(tmp_path, ["a.svs", "b.svs", "c.svs"], "gone,case\na,case\nb,control\nc,control\n")
+    assert cohort.slides["label"].tolist() == ["case", "control", "control"]
+
+
+def test_camelyon_s_full_reference_has_its_label_under_type(tmp_path):
+    table = "image,type,class,center\ntest_065.tif,tumor,micro,1\nnormal_001.tif,normal,negative,0\n"
+    cohort = cohort_from(tmp_path, ["test_065.tif", "normal_001.tif"], table)
+    assert cohort.slides[["label", "site"]].to_numpy().tolist() == [["normal", "0"], ["tumor", "1"]]
+
+
+@pytest.mark.parametrize("pattern", ["normal|tumor", "(?i)(NORMAL|TUMOR)/", r"slides/(?P<label>[nt]\w+)/"])
+def test_a_pattern_ignores_the_folder_that_all_slides_share(tmp_path, pattern):
+    slides = ["normal/a.svs", "tumor/b.svs", "other/c.svs"]
+    cohort = cohort_from(tmp_path / "tumor", slides, label_pattern=pattern)
+    assert cohort.slides["label"].tolist() == ["normal", "tumor", None]
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "cause"),
+    [
+        (CLEAN + "001.svs,P1,normal,\n", {}, "001 has the label 'tumor' in .*row 2, but 'normal' in .*row 5"),
+        (CLEAN + "001,P9,tumor,\n", {}, "001 has the patient 'P1'"),
+        (CLEAN.replace("0.5", "40x"), {}, "row 3: the mpp is '40x'"),
+        (CLEAN.replace("0.5", "0,5"), {}, "row 3: '5' lies beyond"),
+        (CLEAN.replace("P1", '"P1'), {}, "row 2: .*quotation mark"),
+        (CLEAN.replace("3,P2", "3,"), {}, "row 4: çé 3 has no patient"),
+        (CLEAN.encode("utf-16"), {}, "not UTF-8"),
+        (CLEAN, {"label_column": "grade"}, "no label_column 'grade'.*slide_id, patient, label, mpp"),
+        (CLEAN, {"label_pattern": "("}, "not a regular expression"),
+        (CLEAN, {"label_pattern": "LUAD"}, "matches no slide"),
+        ("slide,class,subtype\n001,a,b\nb.2,c,d\n", {}, "'class' or 'subtype'.*label_column"),
+        ("slide,label,split\n001,a,3\n", {}, "row 2: the split is '3'"),
+        ("slide,label\nx,a\n", {}, "No row.*It has x; the slides are 001"),
+        ("slide,label\n", {}, "no rows"),
+        ("\n", {}, "is empty"),
+    ],
+)
+def test_a_bad_table_is_refused_with_the_culprit(tmp_path, text, settings, cause):
+    with pytest.raises(InputError, match=cause):
+        cohort_from(tmp_path, SLIDES, text, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "slide", "patient", "label"),
+    [
+        ("tcga_lung_subset.csv", "slide_id", "case_id", "oncotree_code"),
+        ("tcga_kidney_subset.csv", "slide_id", "case_id", "oncotree_code"),
+        ("gdc_sample_sheet.2023-08-14.tsv", "File Name", "Case ID", "Sample Type"),
+    ],
+)
+def test_published_tables_are_read_as_they_are(tmp_path, real_data, name, slide, patient, label):
+    path = real_data / "labels" / name
+    table = pd.read_csv(path, sep="\t" if name.endswith("tsv") else ",", usecols=[slide, patient, label])
+    table = table.set_index(table[slide].str.removesuffix(".svs"))
+
+    cohort = cohort_from(tmp_path, table[slide], labels=str(path))
+
+    assert column(cohort, "label") == table[label].to_dict()
+    assert column(cohort, "patient") == table[patient].to_dict()
+    assert column(cohort, "site") == table[patient].str[5:7].to_dict()
+
+
+def test_a_gdc_manifest_is_said_to_have_no_labels(tmp_path, real_data):
+    path = real_data / "labels/gdc_manifest.2020-09-06-TCGA-LUAD.txt"
+    with pytest.raises(InputError, match=r"no column that is known to hold labels.*label_pattern"):
+        cohort_from(tmp_path, pd.read_csv(path, sep="\t")["filename"], labels=str(path))

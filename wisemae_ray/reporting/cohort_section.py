@@ -1,0 +1,87 @@
+"""The page's account of the cohort: classes, splits, lost slides and warning signs."""
+
+import pandas as pd
+
+from wisemae_ray.cohort.records import SPLITS
+from wisemae_ray.console import some
+from wisemae_ray.reporting.blocks import Alert, Block, Cell, Row, Table, Text, counts_table, text_table
+from wisemae_ray.reporting.confounders import confounding
+from wisemae_ray.reporting.inventory import Inventory
+from wisemae_ray.reporting.slide_sets import SlideSet
+
+_MOST_LEVELS = 12
+_SPLIT_NAMES = dict(zip(SPLITS, ("Train", "Validation", "Test"), strict=True))
+
+
+def cohort_blocks(inventory: Inventory) -> list[Block]:
+    cohort = inventory.cohort()
+    return ([] if cohort is None else _describe(cohort)) + _lost_slides(inventory, cohort)
+
+
+def _describe(cohort: pd.DataFrame) -> list[Block]:
+    cohort = cohort.assign(resolution=cohort["mpp"].map("{:.2f}".format, na_action="ignore"))
+    labelled = cohort.dropna(subset="label")
+    tables: list[Block] = [_splits(cohort)]
+    alerts: list[Block] = []
+    for factor, corner, advice in (
+        ("site", "Site", " Splitting by site tests for that."),
+        ("resolution", "µm per pixel", ""),
+    ):
+        cases = labelled.dropna(subset=factor).drop_duplicates(["patient", "label", factor])
+        if cases.empty:
+            continue
+        counts = pd.crosstab(cases[factor], cases["label"])
+        if warning := confounding(counts, factor):
+            alerts.append(Alert(warning + advice))
+        largest = counts.index.isin(counts.sum(axis=1).nlargest(_MOST_LEVELS).index)
+        caption = f"Patients by {factor}" + ("" if largest.all() else f" (the {_MOST_LEVELS} largest of {len(counts)})")
+        tables.append(counts_table(caption, corner, counts[largest], shaded=True))
+    if cohort["enlarged"].any():
+        counts = cohort.groupby(cohort["label"].fillna("unlabelled"))["enlarged"].agg(["sum", "size"])
+        by_class = ", ".join(f"{label} {enlarged:,} of {total:,}" for label, enlarged, total in counts.itertuples())
+        alerts.append(Alert(f"Some slides were scanned more coarsely than the tiles, and are enlarged: {by_class}."))
+    note = Text("A patient's slides are all in one split. With several folds, this is the first.")
+    return [*alerts, Row(tables), note]
+
+
+def _splits(cohort: pd.DataFrame) -> Table:
+    def cells(rows: pd.DataFrame) -> list[Cell | str]:
+        parts = [rows[rows["split"] == split] for split in SPLITS] + [rows]
+        return [Cell(f"{part['patient'].nunique():,}", f"({len(part):,})") for part in parts]
+
+    rows = [[str(label), *cells(rows)] for label, rows in cohort.groupby("label")]
+    if cohort["label"].isna().any():
+        rows.append(["No label", *cells(cohort[cohort["label"].isna()])])
+    return Table(
+        "Patients (slides) by split", ["Class", *_SPLIT_NAMES.values(), "All"], [*rows, ["All", *cells(cohort)]]
+    )
+
+
+def _lost_slides(inventory: Inventory, cohort: pd.DataFrame | None) -> list[Block]:
+    entries = inventory.of("tiles", "features")
+    sets = [
+        SlideSet.of(entry.folder).slides for entry in [entry for entry in entries if entry.is_latest] or entries[:1]
+    ]
+    if not sets:
+        return []
+    slides = pd.concat(sets).reset_index()
+    lost = (
+        slides[slides["status"] != "ok"]
+        .sort_values("status", ascending=False, kind="stable")
+        .drop_duplicates("slide_id")
+    )
+    if lost.empty:
+        return []
+    labels = {} if cohort is None else dict(zip(cohort["slide_id"], cohort["label"], strict=True))
+    shown = {
+        "Slide": lost["slide_id"],
+        "Class": [labels.get(slide_id) for slide_id in lost["slide_id"]],
+        "Outcome": lost["status"],
+        "Cause": lost["reason"],
+    }
+    words = {"failed": "could not be read", "empty": "show no tissue"}
+    alerts = [
+        Alert(f"Slides that {words[str(status)]}, and are left out ({len(names):,}): {some(names.tolist())}.")
+        for status, names in lost.groupby("status", sort=False)["slide_id"]
+    ]
+    return [*alerts, text_table("Slides left out", pd.DataFrame(shown).astype(object))]

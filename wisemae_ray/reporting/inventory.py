@@ -1,0 +1,99 @@
+"""What a workspace holds, found without opening any slide's files."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+from upath import UPath
+
+from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.files import read_json, read_table
+from wisemae_ray.workspace.keys import digest, read_settings
+
+# The kinds of result in the order of the pipeline, each with the file that it writes last.
+LAST_FILE = {
+    "tiles": "manifest.csv",
+    "encoders": "model/config.json",
+    "features": "manifest.csv",
+    "mil": "metrics.csv",
+    "probes": "metrics.csv",
+    "finetunes": "metrics.csv",
+    "sweeps": "results.csv",
+    "predictions": "predictions.csv",
+}
+# Any change to a result shows in one of these. Reruns rewrite some unchanged, so their times say nothing.
+_TELLING_FILES = ("settings.json", "progress.json")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One folder OUT/kind/KEY."""
+
+    kind: str
+    folder: UPath
+    is_latest: bool  # The last command used it.
+    is_finished: bool
+    state: str  # Changes when the result does.
+
+    @property
+    def key(self) -> str:
+        return self.folder.name
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        return read_settings(self.folder)
+
+    def table(self, name: str) -> pd.DataFrame | None:
+        return read_table(self.folder / name) if (self.folder / name).exists() else None
+
+
+@dataclass(frozen=True)
+class Inventory:
+    out: UPath
+    entries: list[Entry]  # By kind: the last command's, in its order, then the others from new to old.
+
+    def of(self, *kinds: str) -> list[Entry]:
+        return sorted((entry for entry in self.entries if entry.kind in kinds), key=lambda entry: not entry.is_latest)
+
+    def cohort(self) -> pd.DataFrame | None:
+        return read_table(self.out / "cohort.csv") if (self.out / "cohort.csv").exists() else None
+
+    def state(self) -> str:
+        results = [[entry.kind, entry.key, entry.is_latest, entry.state] for entry in self.entries]
+        return digest([_content_hash(self.out / "cohort.csv"), results])
+
+
+def take_inventory(out: UPath) -> Inventory:
+    latest = read_json(out / "latest.json") if (out / "latest.json").exists() else {}
+    records = [(kind, path) for kind in LAST_FILE for path in sorted((out / kind).glob("*/settings.json"))]
+    if not records and not (out / "cohort.csv").exists():
+        raise InputError(f"{out} holds no results. Give the workspace of an earlier command with --out.")
+
+    def examine(kind: str, record: UPath) -> tuple[tuple[int, int, float], Entry]:
+        folder, keys = record.parent, latest.get(kind, [])
+        hashes = [_content_hash(folder / name) for name in (LAST_FILE[kind], *_TELLING_FILES)]
+        ledger = folder / "ledger"
+        slides = len(ledger.fs.ls(ledger.path, detail=False)) if ledger.exists() else 0
+        is_latest = folder.name in keys
+        entry = Entry(
+            kind=kind, folder=folder, is_latest=is_latest, is_finished=bool(hashes[0]), state=digest([hashes, slides])
+        )
+        return (
+            list(LAST_FILE).index(kind),
+            keys.index(folder.name) if is_latest else len(keys),
+            -record.stat().st_mtime,
+        ), entry
+
+    with ThreadPoolExecutor(16) as threads:
+        found = sorted(threads.map(lambda record: examine(*record), records), key=lambda placed: placed[0])
+    return Inventory(out, [entry for _, entry in found])
+
+
+def _content_hash(path: UPath) -> str:
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    except FileNotFoundError:
+        return ""

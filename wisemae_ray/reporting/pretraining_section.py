@@ -1,0 +1,29 @@
+"""The page's account of one pretraining."""
+
+from wisemae_ray.reporting.blocks import Block, Picture, Row, Text, data_uri
+from wisemae_ray.reporting.inventory import Entry
+from wisemae_ray.reporting.plots import loss_curve
+
+
+def pretraining_blocks(entry: Entry) -> list[Block]:
+    history, slides = entry.table("history.csv"), entry.table("slides.csv")
+    if history is None or history.empty:
+        return [Text("No step has been taken yet.")]
+    first, last = history["loss"].iloc[0], history["loss"].tail(max(1, len(history) // 100)).mean()
+    summary = (
+        f"{history['step'].iloc[-1]:,} steps at {history['tiles_per_second'].median():,.0f} tiles a second. "
+        f"The loss went from {first:.3f} to {last:.3f}."
+    )
+    if slides is not None:
+        summary += f" The encoder sees {len(slides):,} slides of {slides['patient'].nunique():,} patients."
+    curve = data_uri(loss_curve(history, entry.table("validation.csv")), "svg+xml")
+    pictures = [Picture(curve, "Loss", "Validation patients are pretrained on too; test patients are not.")]
+    if (path := entry.folder / "reconstructions.png").exists():
+        pictures.append(
+            Picture(
+                data_uri(path.read_bytes(), "png"),
+                "Reconstructions",
+                "Tiles, what the encoder sees of them, and what the decoder makes of that.",
+            )
+        )
+    return [Text(summary), Row(pictures)]

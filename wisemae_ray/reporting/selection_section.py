@@ -1,0 +1,91 @@
+"""The page's pictures of which regions were selected."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+
+from wisemae_ray.reporting.blocks import Block, Card, Gallery, Heading, Text, colour_scale, jpeg_uri
+from wisemae_ray.reporting.heatmaps import ENERGY_COLOURS, draw_heatmap, draw_selection, palette
+from wisemae_ray.reporting.inventory import Inventory
+from wisemae_ray.reporting.slide_sets import SlideSet
+
+MOST_SLIDES = 2000
+_SLIDES_IN_CLOSE_UP = 3
+_REGIONS_IN_CLOSE_UP = 4
+
+
+def selection_blocks(inventory: Inventory) -> list[Block]:
+    # With a supplied encoder nothing is selected, and the features' thumbnails show the slides.
+    entries = inventory.of("tiles", "features")
+    if not entries:
+        return []
+    entry, cohort = entries[0], inventory.cohort()
+    slide_set = SlideSet.of(entry.folder)
+    slides = slide_set.slides[slide_set.slides["status"] != "failed"]
+    if slides.empty:
+        return []
+    facts = (
+        pd.DataFrame(index=slides.index, columns=["label", "split"]) if cohort is None else cohort.set_index("slide_id")
+    )
+    facts = facts.reindex(slides.index)[["label", "split"]]
+    shown = slides.index[np.unique(np.linspace(0, len(slides) - 1, MOST_SLIDES).round().astype(int))]
+    is_scored = entry.kind == "tiles"
+    # A large cohort gets smaller pictures, so that the page stays quick to send and to open.
+    longest_px = 360 if len(shown) <= 150 else 260 if len(shown) <= 400 else 180
+
+    def card(slide_id: str) -> Card:
+        caption = " · ".join([*facts.loc[slide_id].dropna(), f"{int(slides.at[slide_id, 'tiles']):,} tiles"])
+        try:
+            picture = slide_set.thumbnail(slide_id, longest_px)
+            if is_scored and slides.at[slide_id, "status"] == "ok":
+                picture = np.hstack(
+                    selection_panels(picture, slide_set.extent_px(slide_id), slide_set.regions(slide_id))
+                )
+        except (OSError, ValueError):
+            return Card(slide_id, f"{caption} · its picture is missing or damaged")
+        return Card(slide_id, caption, jpeg_uri(picture, quality=75))
+
+    with ThreadPoolExecutor(4) as threads:
+        gallery = Gallery(list(threads.map(card, shown)), searchable=True)
+    summary = f"{int(slides['tiles'].sum()):,} tiles from {len(slides):,} slides"
+    summary += f"{'' if entry.is_finished else ' so far'} ({entry.key})."
+    if len(shown) < len(slides):
+        summary += f" {len(shown):,} are shown, evenly spread."
+    if not is_scored:
+        return [Text(summary), gallery]
+    return [
+        Text(
+            f"{summary} Left: the wavelet energy of each tissue region, ranked within its slide. "
+            "Right: the selected regions."
+        ),
+        colour_scale("low energy", "high", palette(ENERGY_COLOURS)),
+        gallery,
+        *_extremes(slide_set, facts[slides["status"] == "ok"]),
+    ]
+
+
+def selection_panels(thumbnail: np.ndarray, extent_px: tuple[int, int], regions: pd.DataFrame) -> list[np.ndarray]:
+    """Return the energy map and the selection."""
+    coords, size_px = regions[["x", "y"]].to_numpy(), int(regions["size"].iloc[0]) if len(regions) else 1
+    return [
+        draw_heatmap(thumbnail, extent_px, coords, size_px, regions["energy"], ENERGY_COLOURS),
+        draw_selection(thumbnail, extent_px, coords[regions["selected"].to_numpy(bool)], size_px),
+    ]
+
+
+def _extremes(slide_set: SlideSet, facts: pd.DataFrame) -> list[Block]:
+    turns = facts.groupby(facts["label"].fillna("")).cumcount()
+    cards = []
+    for slide_id in turns.sort_values(kind="stable").index[:_SLIDES_IN_CLOSE_UP]:
+        try:
+            regions = slide_set.regions(slide_id).sort_values("energy", ascending=False)
+        except (OSError, ValueError):
+            continue  # Its card in the gallery says so.
+        each = min(_REGIONS_IN_CLOSE_UP, len(regions) // 2)
+        ends = pd.concat([regions.head(each), regions.tail(each).iloc[::-1]])
+        pictures = slide_set.close_ups(slide_id, ends[["x", "y"]].to_numpy().tolist(), int(regions["size"].iloc[0]))
+        if sources := [jpeg_uri(picture) for picture in pictures]:
+            strips = [("Highest energy", sources[:each]), ("Lowest energy", sources[each:])]
+            cards.append(Card(slide_id, " · ".join(facts.loc[slide_id].dropna()), strips=strips))
+    return [Heading("The highest and lowest scoring regions"), Gallery(cards)] if cards else []

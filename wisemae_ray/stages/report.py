@@ -1,0 +1,19 @@
+"""`report`: one HTML page of what the workspace holds."""
+
+from upath import UPath
+
+from wisemae_ray.reporting.inventory import take_inventory
+from wisemae_ray.workspace.files import write_bytes
+
+PAGE_VERSION = 1
+
+
+def write_report(out: UPath) -> UPath:
+    """Write OUT/report.html, unless the one there already shows this state of the workspace."""
+    inventory, path = take_inventory(out), out / "report.html"
+    stamp = f"\n<!-- wisemae report {PAGE_VERSION} of {inventory.state()} -->\n".encode()
+    if not (path.exists() and path.fs.tail(path.path, len(stamp)) == stamp):
+        from wisemae_ray.reporting.page import render_page
+
+        write_bytes(path, render_page(inventory).encode() + stamp)
+    return path
