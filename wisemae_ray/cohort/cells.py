@@ -41,7 +41,7 @@ def fold_case(text: str) -> str:
 def usual_spellings(values: Iterable[str | None]) -> dict[str, str]:
     """Map each word's key to its most frequent spelling."""
     counts = Counter(value for value in values if value is not None)
-    rarest_first = sorted(counts, key=lambda value: (counts[value], -len(value), value))
+    rarest_first = sorted(counts, key=lambda value: (counts[value], value.isascii(), -len(value), value))
     return {fold_case(value): value for value in rarest_first}
 
 

@@ -171,7 +171,9 @@ def _label_column(table: Table, keys: list[str]) -> int | None:
     rows = table.body.rows
     free = [at for at in range(len(rows[0])) if at not in table.columns.values()]
     if not keys:
-        return next((at for at in free if at > table.columns.get("slide", -1) and rows[0][at].strip()), None)
+        used = [at for at in free if any(row[at].strip() for row in rows)]
+        following = [at for at in used if at > min(table.columns.values())]
+        return used[0] if len(used) == 1 else next(iter(following), None)
     if _CAMELYON_HEADER.issubset(keys):
         return keys.index("type")
     candidates = [at for at in _named("label", keys) if at in free]

@@ -12,10 +12,16 @@ import numpy as np
 import pandas as pd
 from upath import UPath
 
-from wisemae_ray.workspace.files import read_table
+from wisemae_ray.errors import InputError, SlideError
+from wisemae_ray.slides.opening import open_slide
+from wisemae_ray.slides.squares import read_squares, reading_order
+from wisemae_ray.slides.storage import slide_files
+from wisemae_ray.slides.survey import survey
+from wisemae_ray.workspace.files import as_path, is_local, read_table
 from wisemae_ray.workspace.ledger import parse_record
 
-CLOSE_UP_PX = 160
+CLOSE_UP_PX = 224
+_MOST_DOWNLOAD_BYTES = 256 << 20
 _COLUMNS = ["slide_id", "path", "status", "reason", "mpp", "tiles", "width_px", "height_px", "fingerprint"]
 
 
@@ -55,4 +61,23 @@ class SlideSet:
             return pd.read_parquet(file)
 
     def close_ups(self, slide_id: str, coords: Sequence[Sequence[int]], size_px: int) -> list[np.ndarray]:
-        return []
+        """Read squares from the slide. There are none if it is gone, has changed, or would be a long download."""
+        row = self.slides.loc[slide_id]
+        if not coords or pd.isna(row["path"]):
+            return []
+        try:
+            path = as_path(row["path"])
+            if not is_local(path) and sum(slide_files(path).sizes.values()) > _MOST_DOWNLOAD_BYTES:
+                return []
+            (source,) = survey({slide_id: path}, {slide_id: row["mpp"]}, None)
+            if source.fingerprint != row["fingerprint"]:
+                return []
+            corners = np.array(coords, np.int64)
+            order = reading_order(corners)
+            with open_slide(source) as slide:
+                blocks = list(
+                    read_squares(slide, corners[order], size_px, CLOSE_UP_PX, lambda _, images: images, threads=2)
+                )
+        except (OSError, InputError, SlideError):
+            return []
+        return list(np.concatenate(blocks)[order.argsort()])
