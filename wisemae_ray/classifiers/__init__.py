@@ -1,0 +1,1 @@
+"""Slide classifiers: multiple-instance learning on bags of tile features."""

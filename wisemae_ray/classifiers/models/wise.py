@@ -1,0 +1,17 @@
+"""The paper's light gated attention. Its width of 64 is inferred from "approximately 100K" parameters."""
+
+from torch import nn
+
+from wisemae_ray.classifiers.layers.attention import GatedAttention
+from wisemae_ray.classifiers.model import Bag, MilModel, Prediction
+
+
+class Model(MilModel):
+    def __init__(self, dim: int, classes: int) -> None:
+        super().__init__()
+        self.attention = GatedAttention(dim, 64)
+        self.head = nn.Linear(dim, classes)
+
+    def forward(self, bag: Bag) -> Prediction:
+        weights = self.attention(bag.features)
+        return Prediction(self.head(weights @ bag.features)[0], weights[0])

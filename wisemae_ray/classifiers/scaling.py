@@ -1,0 +1,85 @@
+"""What is kept of the training slides' features: their scale, and how far a slide usually lies from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_BLOCK_VALUES = 1 << 17  # Stays in a core's cache.
+_LEAST_SPREAD = 1e-3  # Of the median feature's. A channel that is almost dead must not be blown up.
+_LEAST_SLIDE_SPREAD = 0.1  # In standard deviations of tiles.
+_UNFAMILIAR_MARGIN = 1.5
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of each feature, over one bag's tiles."""
+
+    tiles: int
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Moments":
+        tiles, dim = values.shape
+        origin = values[0].astype(np.float32)
+        sums, squares = np.zeros(dim), np.zeros(dim)
+        step = max(1, _BLOCK_VALUES // dim)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for start in range(0, tiles, step):
+                block = values[start : start + step] - origin
+                sums += block.sum(axis=0)
+                squares += np.einsum("ij,ij->j", block, block)
+            return cls(tiles, origin + sums / tiles, np.maximum(squares / tiles - (sums / tiles) ** 2, 0))
+
+
+class Scaler(nn.Module):
+    """Standardises features as the training tiles were, and knows the spread of the training slides."""
+
+    scale: Tensor
+    shift: Tensor
+    slide_centre: Tensor
+    slide_spread: Tensor
+    usual_distance: Tensor
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        for name in ("scale", "shift", "slide_centre", "slide_spread"):
+            self.register_buffer(name, torch.ones(dim))
+        self.register_buffer("usual_distance", torch.ones(()))
+
+    def fit(self, bags: Sequence[Moments]) -> None:
+        tiles = [bag.tiles for bag in bags]
+        means = np.stack([bag.mean for bag in bags])
+        mean = np.average(means, axis=0, weights=tiles)
+        within = np.average([bag.variance for bag in bags], axis=0, weights=tiles)
+        spread = np.sqrt(within + np.average((means - mean) ** 2, axis=0, weights=tiles))
+        varies = spread > 1e-7 * np.abs(mean)
+        scale = np.zeros_like(spread)
+        if varies.any():
+            scale[varies] = 1 / np.maximum(spread[varies], _LEAST_SPREAD * np.median(spread[varies]))
+        self.scale.copy_(torch.from_numpy(scale))
+        self.shift.copy_(torch.from_numpy(-mean * scale))
+
+        slides = torch.from_numpy((means - mean) * scale).to(self.scale)
+        self.slide_centre.copy_(slides.mean(0))
+        self.slide_spread.copy_(slides.std(0, correction=0).clamp(min=_LEAST_SLIDE_SPREAD))
+        self.usual_distance.copy_((_UNFAMILIAR_MARGIN * self._distance(slides).max()).clamp(min=1))
+
+    def forward(self, values: np.ndarray, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Take stored (tiles, dim) values to standardised ones on this module's device."""
+        source = torch.from_numpy(values).to(self.scale.device)
+        result = torch.empty_like(source, dtype=dtype)
+        step = max(1, _BLOCK_VALUES // source.shape[1] if source.is_cpu else len(source))
+        for block, target in zip(source.split(step), result.split(step), strict=True):
+            torch.addcmul(self.shift, block, self.scale, out=target)
+        return result
+
+    def distance(self, standardised: Tensor) -> float:
+        """How far a bag's mean lies from the training slides'. Above 1, it is unlike any of them."""
+        return float(self._distance(standardised.mean(0)) / self.usual_distance)
+
+    def _distance(self, slides: Tensor) -> Tensor:
+        return ((slides - self.slide_centre) / self.slide_spread).square().mean(-1).sqrt()

@@ -1,0 +1,73 @@
+"""Successive halving over `mil.search`, for one model and fold.
+
+A round ends before any candidate is dropped, so the winner does not depend on which trial ran first.
+The state is the candidates' records, so a killed search goes on where it was.
+"""
+
+import dataclasses
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from upath import UPath
+
+from wisemae_ray.classifiers.job import Fold, Training
+from wisemae_ray.config.mil import MilSettings
+from wisemae_ray.workspace.files import read_json
+
+REDUCTION = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """Either trainings that must run first, or the chosen settings."""
+
+    pending: list[Training]
+    chosen: MilSettings | None
+    rows: list[dict[str, Any]]  # One for each candidate in each finished round.
+
+
+def advance_search(model: str, fold: Fold, settings: MilSettings, seed: int, folder: UPath) -> Search:
+    choices = [
+        dict(zip(settings.search, values, strict=True)) for values in itertools.product(*settings.search.values())
+    ]
+    blind = dataclasses.replace(fold, test=())
+    alive = list(range(len(choices)))
+    rows: list[dict[str, Any]] = []
+    for number, (epochs, survivors) in enumerate(rounds(len(choices), settings.epochs), start=1):
+        trainings = {
+            index: Training(
+                model=model,
+                settings=dataclasses.replace(settings.with_choice(choices[index]), epochs=epochs),
+                seed=seed,
+                fold=blind,
+                record=folder / f"round{number}-candidate{index}.json",
+            )
+            for index in alive
+        }
+        if pending := [training for training in trainings.values() if not training.record.exists()]:
+            return Search(pending=pending, chosen=None, rows=rows)
+        losses = {index: best_loss(read_json(training.record)) for index, training in trainings.items()}
+        alive = sorted(alive, key=lambda index: (losses[index], index))[:survivors]
+        rows += [
+            {"round": number, "epochs": epochs, **choices[index], "val_loss": loss, "kept": index in alive}
+            for index, loss in sorted(losses.items())
+        ]
+    return Search(pending=[], chosen=settings.with_choice(choices[alive[0]]), rows=rows)
+
+
+def rounds(candidates: int, epochs: int) -> list[tuple[int, int]]:
+    """Return each round's epochs, and how many candidates it leaves. The last round trains in full."""
+    plan: list[tuple[int, int]] = []
+    budget = max(3, epochs // 20)
+    while budget < epochs and candidates > (REDUCTION if plan else 2):
+        candidates = max(2, math.ceil(candidates / REDUCTION))
+        plan.append((budget, candidates))
+        budget *= REDUCTION
+    return [*plan, (epochs, 1)] if candidates > 1 else []
+
+
+def best_loss(record: dict[str, Any]) -> float:
+    losses = [epoch["val_loss"] for epoch in record["history"]]
+    return float(min(filter(math.isfinite, losses), default=math.inf))

@@ -1,0 +1,52 @@
+"""One training from start to end: train, predict, and write what it found."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import safetensors.torch
+import torch
+
+from wisemae_ray.classifiers.bags import BagReader, moments, positions
+from wisemae_ray.classifiers.classifier import BagClassifier
+from wisemae_ray.classifiers.heatmaps import attention_writer
+from wisemae_ray.classifiers.job import Training
+from wisemae_ray.classifiers.search import best_loss
+from wisemae_ray.classifiers.training import new_classifier, train
+from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.files import write_bytes, write_json
+
+
+def run_training(training: Training, device: str) -> Iterator[float]:
+    """Yield the share that is done after each epoch."""
+    fold, settings = training.fold, training.settings
+    for slide in (*fold.val, *fold.test):
+        for file in filter(None, slide.files):
+            moments(file)  # A bad file is named now, and not after the training.
+    classifier = new_classifier(training.model, fold, training.seed, device)
+    history = []
+    for epoch in train(classifier, fold, settings):
+        history.append(dataclasses.asdict(epoch))
+        yield epoch.epoch / max(epoch.epoch + 1, min(settings.epochs, settings.min_epochs + settings.patience))
+    record: dict[str, object] = {"history": history}
+    if training.weights:
+        if math.isinf(best_loss(record)):
+            raise InputError(
+                f"Training {training.model} gave no finite loss at a rate of {settings.lr:g}. Lower mil.lr."
+            )
+        record["probabilities"] = _predict(classifier, training)
+        write_bytes(training.weights, safetensors.torch.save(classifier.cpu().state_dict()))
+    write_json(training.record, record)
+
+
+def _predict(classifier: BagClassifier, training: Training) -> dict[str, list[float]]:
+    """Return the probabilities of the validation and test slides, and write the test slides' attention."""
+    reader = BagReader(classifier, torch.float32)
+    found = {slide.slide_id: classifier.predict(bag)[0].tolist() for slide, bag in reader.read(training.fold.val)}
+    with attention_writer(training.attention) as writer:
+        for slide, bag in reader.read(training.fold.test):
+            probabilities, attention = classifier.predict(bag)
+            found[slide.slide_id] = probabilities.tolist()
+            assert slide.files[0]
+            writer.add(slide.slide_id, *positions(slide.files[0]), attention)
+    return found

@@ -1,0 +1,1 @@
+"""Metrics, intervals, probes and fine-tuning."""

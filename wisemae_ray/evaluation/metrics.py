@@ -1,0 +1,75 @@
+"""From predictions to the tables of a result."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from upath import UPath
+
+from wisemae_ray.console import log, some
+from wisemae_ray.errors import InputError
+from wisemae_ray.evaluation.bootstrap import PROBABILITY_PREFIX, by_patient, classes_of, estimate
+from wisemae_ray.evaluation.comparison import compare
+from wisemae_ray.workspace.files import write_table
+
+SPLIT_COLUMNS = ["slide_id", "patient", "label", "fold", "split"]
+
+
+def prediction_table(
+    model: str, seed: int, slides: pd.DataFrame, probabilities: np.ndarray, classes: Sequence[str]
+) -> pd.DataFrame:
+    """Return rows of predictions.csv for some rows of a splits table and their (slides, classes) probabilities."""
+    known = {name: slides[name].to_numpy() for name in ("fold", "split", "slide_id", "label")}
+    chances = {PROBABILITY_PREFIX + name: probabilities[:, index] for index, name in enumerate(classes)}
+    return pd.DataFrame({"model": model, "seed": seed, **known, **chances})
+
+
+def score(predictions: pd.DataFrame, patients: Mapping[str, str], seed: int) -> pd.DataFrame:
+    """Return metrics.csv for predictions.csv. `patients` maps slide IDs to patients.
+
+    A metric that needs a class which its split lacks is NaN: `lacking_classes` says which.
+    """
+    classes = classes_of(predictions)
+    if unknown := sorted(set(predictions["label"]) - set(classes)):
+        raise InputError(f"The labels {some(unknown)} are not among the classes {some(classes, 20)}. Correct them.")
+    rows = [
+        (model, split, metric, found.value, *found.interval())
+        for (model, split), group in predictions.groupby(["model", "split"], sort=False)
+        for metric, found in estimate(group, patients, seed).items()
+    ]
+    return pd.DataFrame(rows, columns=["model", "split", "metric", "value", "low", "high"])
+
+
+def lacking_classes(predictions: pd.DataFrame) -> list[str]:
+    """Return a sentence for each split that lacks a class."""
+    return [
+        f"The {split} set has no case of {some(absent)}, so AUC, macro F1 and balanced accuracy are not given for it."
+        for split, labels in predictions.groupby("split", sort=False)["label"]
+        if (absent := sorted(set(classes_of(predictions)) - set(labels)))
+    ]
+
+
+def confusion(predictions: pd.DataFrame, patients: Mapping[str, str]) -> pd.DataFrame:
+    """Count the slides and the patients of each label and prediction. Counts are means over seeds."""
+    classes = classes_of(predictions)
+    cells = pd.MultiIndex.from_product([classes, classes], names=["label", "prediction"])
+    tables = []
+    for level, cases in (("slide", predictions), ("patient", by_patient(predictions, patients))):
+        likeliest = cases[[PROBABILITY_PREFIX + name for name in classes]].to_numpy().argmax(axis=1)
+        called = cases.assign(prediction=np.array(classes, object)[likeliest])
+        for (model, split), group in called.groupby(["model", "split"], sort=False):
+            counts = group.value_counts(["label", "prediction"]).reindex(cells, fill_value=0) / group["seed"].nunique()
+            tables.append(counts.reset_index().assign(model=model, split=split, level=level))
+    return pd.concat(tables, ignore_index=True)[["model", "split", "level", "label", "prediction", "count"]]
+
+
+def write_scores(folder: UPath, predictions: pd.DataFrame, splits: pd.DataFrame, seed: int) -> None:
+    """Write a result's tables. metrics.csv comes last, so it marks the result as finished."""
+    patients = dict(zip(splits["slide_id"], splits["patient"], strict=True))
+    for sentence in lacking_classes(predictions):
+        log.warning("%s", sentence)
+    write_table(folder / "predictions.csv", predictions)
+    write_table(folder / "splits.csv", splits[SPLIT_COLUMNS])
+    write_table(folder / "confusion.csv", confusion(predictions, patients))
+    write_table(folder / "comparisons.csv", compare(predictions, patients, seed))
+    write_table(folder / "metrics.csv", score(predictions, patients, seed))

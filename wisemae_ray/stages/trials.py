@@ -1,0 +1,53 @@
+"""Run picklable calls as the trials of one Ray Tune experiment."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from wisemae_ray.config.root import Config
+from wisemae_ray.console import progress
+from wisemae_ray.stages.cluster import Hardware, connect
+
+
+def run_trials(
+    calls: Sequence[Callable[[], Any]],
+    config: Config,
+    description: str,
+    resources: Mapping[str, float] | None = None,
+    max_concurrent: int | None = None,
+) -> list[Any]:
+    """Return each call's result, or the exception that it raised. Ctrl-C raises KeyboardInterrupt.
+
+    A call that returns a generator yields the share of its work that is done, from 0 to 1, and its
+    result is what the generator returns. A call whose process dies is made again, so it must be safe
+    to repeat. Tune remembers nothing between runs: the caller leaves out what is finished.
+
+    `resources` are one trial's, such as {"CPU": 1, "GPU": 1}. By default they are `fair_share`.
+    """
+    if not calls:
+        return []
+    if resources is None:
+        resources = fair_share(connect(config), len(calls), config.workers)
+
+    from wisemae_ray.stages.tuning import tune_calls
+
+    limit = min(len(calls), max_concurrent or len(calls), config.workers or len(calls))
+    with progress(description, len(calls), "trials") as advance:
+        return tune_calls(calls, resources, limit, advance)
+
+
+def fair_share(hardware: Hardware, trials: int, workers: int | None, memory_bytes: int = 0) -> dict[str, float]:
+    """Give a trial a GPU if that is the device, or else an equal part of the cores.
+
+    Asking for memory keeps large trials from crowding a node. The request is capped, so that one always fits.
+    """
+    import ray
+
+    if hardware.device == "cuda":
+        share = {"GPU": 1.0, "CPU": min(4, hardware.node_cpus // hardware.node_gpus)}
+    else:
+        share = {"CPU": max(1, min(hardware.node_cpus, hardware.cpus // min(trials, workers or trials)))}
+    if memory_bytes:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        able = [node.get("memory", 0) for node in nodes if all(node.get(name, 0) >= share[name] for name in share)]
+        share["memory"] = min(memory_bytes, int(0.9 * min(able, default=memory_bytes)))
+    return share

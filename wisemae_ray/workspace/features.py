@@ -1,0 +1,209 @@
+"""Feature files: ours, which TRIDENT and CLAM read too, and those of TRIDENT, CLAM and STAMP."""
+
+import math
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+from upath import UPath
+
+from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.files import atomic_file, is_local, local_copy
+
+FEATURE_NAMES = ("features", "feats", "patch_embeddings")
+MAX_DIM = 65_536
+MAX_VALUES = 2**32
+_READ_AHEAD_BYTES = 1 << 20  # An object store's default would fetch the whole bag for its header.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """One slide's bag. Positions are None where the file does not give them in level-0 pixels."""
+
+    values: np.ndarray  # (tiles, dim), float16 or float32.
+    coords: np.ndarray | None = None  # (tiles, 2) int64: top left, level 0.
+    size_px: int | None = None  # A tile's side, level 0.
+
+
+def write_features(
+    path: UPath,
+    features: np.ndarray,
+    coords: np.ndarray,
+    *,
+    slide_id: str,
+    encoder: str,
+    fingerprint: str,
+    size_px: int,
+    slide_mpp: float,
+    width_px: int,
+    height_px: int,
+) -> None:
+    """Write a bag in the type that it has. `coords`, `size_px` and the extent are level-0 pixels."""
+    magnification = max(1, round(40 * 2.0 ** round(math.log2(0.25 / slide_mpp))))
+    with atomic_file(path) as partial, h5py.File(partial, "w") as file:
+        file.attrs.update(fingerprint=fingerprint, slide_mpp=slide_mpp)
+        # Unchunked and uncompressed, so that training can map the file into memory.
+        file.create_dataset("features", data=features).attrs.update(name=slide_id, encoder=encoder)
+        # Tiles are described at level 0, the only level that every slide has.
+        file.create_dataset("coords", data=np.asarray(coords, np.int64).reshape(-1, 2)).attrs.update(
+            name=slide_id,
+            patch_level=0,
+            patch_size=size_px,
+            patch_size_level0=size_px,
+            level0_magnification=magnification,
+            target_magnification=magnification,
+            overlap=0,
+            level0_width=width_px,
+            level0_height=height_px,
+        )
+
+
+def read_shape(path: UPath) -> tuple[int, int]:
+    """Return (tiles, dim), reading as little as the format allows. An empty bag may have dim 0."""
+    if _is_torch_file(path):
+        tiles, dim = _read_torch(path).shape
+        return tiles, dim
+    with _open_hdf5(path) as file:
+        return _bag_shape(path, _find_values(path, file))
+
+
+def read_features(path: UPath) -> Features:
+    """Read a whole bag. Raises InputError if the file is damaged, or is not a bag of finite numbers."""
+    if _is_torch_file(path):
+        return Features(values=_checked_values(path, _read_torch(path)))
+    with _open_hdf5(path) as file:
+        dataset = _find_values(path, file)
+        shape = _bag_shape(path, dataset)
+        coords, size_px = _positions(path, file, shape[0])
+        return Features(values=_checked_values(path, dataset[()].reshape(shape)), coords=coords, size_px=size_px)
+
+
+def read_positions(path: UPath) -> tuple[np.ndarray | None, int | None]:
+    """Return the `coords` and `size_px` that `read_features` would, without reading the values."""
+    if _is_torch_file(path):
+        return None, None
+    with _open_hdf5(path) as file:
+        return _positions(path, file, _bag_shape(path, _find_values(path, file))[0])
+
+
+def map_values(path: UPath) -> np.memmap | None:
+    """Map a bag's values into memory unread, or return None if the file's place or layout forbids it."""
+    if _is_torch_file(path) or not is_local(path):
+        return None
+    with _open_hdf5(path) as file:
+        dataset = _find_values(path, file)
+        shape, offset = _bag_shape(path, dataset), dataset.id.get_offset()
+        if offset is None or dataset.file != file or dataset.dtype not in (np.float16, np.float32):
+            return None
+        return np.memmap(str(path), dataset.dtype, "r", offset, shape)
+
+
+def require_finite(path: UPath, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise InputError(f"{path} holds features that are NaN or infinite. Extract them again, in float32.")
+
+
+def _is_torch_file(path: UPath) -> bool:
+    return path.suffix.lower() in (".pt", ".pth")
+
+
+def _unreadable(path: UPath, error: Exception) -> InputError:
+    return InputError(
+        f"{path} cannot be read as a feature file ({error}). Copy it again, or delete it and extract its features anew."
+    )
+
+
+@contextmanager
+def _open_hdf5(path: UPath) -> Iterator[h5py.File]:
+    try:
+        with path.fs.open(path.path, "rb", block_size=_READ_AHEAD_BYTES) as stream, h5py.File(stream, "r") as file:
+            yield file
+    except (OSError, KeyError, RuntimeError) as error:
+        raise _unreadable(path, error) from error
+
+
+def _find_values(path: UPath, contents: Mapping[str, Any]) -> Any:
+    for name in FEATURE_NAMES:
+        if hasattr(contents.get(name), "shape"):
+            return contents[name]
+    raise InputError(
+        f"{path} holds {list(contents)[:5]}, but none of {', '.join(FEATURE_NAMES)}. "
+        "Give the folder of features, not the one of patch coordinates."
+    )
+
+
+def _bag_shape(path: UPath, values: Any) -> tuple[int, int]:
+    shape = tuple(values.shape or ())
+    if shape == (0,):
+        return 0, 0
+    if len(shape) == 3 and shape[0] == 1:
+        shape = shape[1:]
+    if len(shape) != 2 or shape[1] == 0:
+        raise InputError(
+            f"{path} holds features of shape {shape}, but a bag is tiles x features. "
+            "Give the features of a tile encoder, not of a slide encoder."
+        )
+    if values.dtype.kind not in "fiu":
+        raise InputError(f"{path} holds features of type {values.dtype}. Save them as floating-point numbers.")
+    if shape[1] > MAX_DIM or math.prod(shape) > MAX_VALUES:
+        raise InputError(
+            f"{path} claims {shape[0]:,} tiles of {shape[1]:,} features. "
+            f"The limits are {MAX_DIM:,} features a tile and {MAX_VALUES:,} values a slide."
+        )
+    return shape[0], shape[1]
+
+
+def _checked_values(path: UPath, values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        values = np.ascontiguousarray(values, np.float16 if values.dtype == np.float16 else np.float32)
+    require_finite(path, values)
+    return values
+
+
+def _positions(path: UPath, file: h5py.File, tiles: int) -> tuple[np.ndarray | None, int | None]:
+    # STAMP's coordinates, of every version, are not pixels, and its files do not hold the slide's resolution.
+    is_stamp = "feats" in file or "tile_size_um" in file.attrs or file.attrs.get("unit") in ("um", b"um")
+    dataset = file.get("coords")
+    if is_stamp or not isinstance(dataset, h5py.Dataset):
+        return None, None
+    if dataset.size != 2 * tiles:
+        raise InputError(
+            f"{path} has {tiles:,} tiles, but coords of shape {dataset.shape}. Extract its features again."
+        )
+    coords = np.rint(dataset[()]).astype(np.int64).reshape(tiles, 2)
+    if "patch_size_level0" in dataset.attrs:
+        return coords, int(dataset.attrs["patch_size_level0"])
+    # CLAM's feature files state no size. Most tiles follow a neighbour.
+    steps, counts = np.unique(np.abs(np.diff(coords, axis=0)).max(axis=1), return_counts=True)
+    return coords, int(steps[counts.argmax()]) if tiles > 1 else None
+
+
+def _read_torch(path: UPath) -> np.ndarray:
+    import torch
+
+    # TRIDENT saves a NumPy array. These build arrays of floats and nothing else.
+    rebuild: Any = np.empty(0).__reduce__()[0]
+    arrays = [np.ndarray, np.dtype, np.dtypes.Float16DType, np.dtypes.Float32DType, np.dtypes.Float64DType]
+    try:
+        with (
+            local_copy(path) as local,
+            torch.serialization.safe_globals([*arrays, rebuild, (rebuild, "numpy.core.multiarray._reconstruct")]),
+        ):
+            loaded = torch.load(local, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(local))
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} is damaged or holds more than tensors and arrays, and other objects are never unpickled. "
+            "Save the bag as one tensor, or give the .h5 files."
+        ) from error
+    except (OSError, RuntimeError, EOFError, KeyError, IndexError, ValueError) as error:
+        raise _unreadable(path, error) from error
+    values = _find_values(path, loaded if isinstance(loaded, dict) else {"features": loaded})
+    if isinstance(values, torch.Tensor):
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    bag: np.ndarray = values.reshape(_bag_shape(path, values))
+    return bag
