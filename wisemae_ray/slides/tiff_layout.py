@@ -112,7 +112,9 @@ def _ome_microns(pixels: ElementTree.Element, axis: str) -> float:
 def _tag_mpp(tiff: TiffFile, base: TiffPage) -> tuple[float, float] | None:
     imagej_microns = (tiff.imagej_metadata or {}).get("unit") in ("micron", "um", "\\u00B5m")
     microns = 1 if imagej_microns else _MICRONS_PER_TIFF_UNIT.get(base.resolutionunit)
-    (x_pixels, x_units), (y_pixels, y_units) = (base.tags.valueof(tag, (0, 1)) for tag in ("XResolution", "YResolution"))
+    (x_pixels, x_units), (y_pixels, y_units) = (
+        base.tags.valueof(tag, (0, 1)) for tag in ("XResolution", "YResolution")
+    )
     if not (microns and x_pixels and y_pixels):
         return None
     return microns * x_units / x_pixels, microns * y_units / y_pixels

@@ -1,0 +1,105 @@
+"""Where a slide's usable tiles and regions lie, found without reading any fine level."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from wisemae_ray.config.tiles import TileSettings
+from wisemae_ray.errors import SlideError
+from wisemae_ray.selection.annotations import Areas, Polygon, read_areas
+from wisemae_ray.selection.tissue import MASK_MPP, TissueMask, find_tissue
+from wisemae_ray.slides.geometry import Geometry, grid_corners
+from wisemae_ray.slides.overview import read_overview
+from wisemae_ray.slides.pyramid import Slide
+from wisemae_ray.slides.squares import reading_order
+from wisemae_ray.slides.storage import Heartbeat
+from wisemae_ray.slides.survey import SlideSource
+
+MAX_TILES = 6_000_000  # On a slide's grid, glass included.
+_SUBPIXEL_BITS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class TissueLayout:
+    mpp: float  # Of level 0.
+    geometry: Geometry
+    thumbnail: np.ndarray
+    colours: np.ndarray  # The slide in RGB, on the mask's grid.
+    mask: TissueMask
+    allowed: np.ndarray | None  # On the mask's grid, 1 inside the areas that the user confined the slide to.
+    min_tissue: float
+
+    def usable(self, corners: np.ndarray) -> np.ndarray:
+        """Return which tiles at (tiles, 2) level-0 corners are tissue, and touch nothing that is left out."""
+
+        def share(picture: np.ndarray) -> np.ndarray:
+            return self.mask.shares(picture, corners, self.geometry.tile_px)
+
+        usable = (share(self.mask.tissue) >= self.min_tissue) & (share(self.mask.stained) > 0)
+        usable &= share(self.mask.artefact) == 0
+        return usable if self.allowed is None else usable & (share(self.allowed) == 1)
+
+    def tissue_tiles(self, slide: Slide) -> np.ndarray:
+        """Return the corners of all usable tiles, in reading order."""
+        corners = grid_corners(slide.width_px, slide.height_px, self.geometry.tile_px)
+        corners = corners[self.usable(corners)]
+        return corners[reading_order(corners)]
+
+    def competing_regions(self, slide: Slide) -> tuple[np.ndarray, np.ndarray]:
+        """Return the corners of the regions to score, in reading order, and each one's share of tissue."""
+        side_px = self.geometry.region_px
+        holders = np.zeros((slide.height_px // side_px + 1, slide.width_px // side_px + 1), bool)
+        column, row = (self.tissue_tiles(slide) // side_px).T
+        holders[row, column] = True
+        corners = grid_corners(slide.width_px, slide.height_px, side_px)[holders[:-1, :-1].ravel()]
+        corners = corners[self.mask.shares(self.mask.artefact, corners, side_px) == 0]
+        corners = corners[reading_order(corners)]
+        tissue = self.mask.shares(self.mask.tissue, corners, side_px)
+        enough = tissue >= self.min_tissue
+        # A tiny biopsy may fill that share of no region.
+        return (corners[enough], tissue[enough]) if enough.any() else (corners, tissue)
+
+
+def find_layout(
+    slide: Slide, source: SlideSource, settings: TileSettings, *, threads: int, heartbeat: Heartbeat
+) -> TissueLayout:
+    assert source.mpp  # A slide without one has a problem, and does not open.
+    geometry = Geometry.of(source.mpp, settings)
+    tiles = (slide.width_px // geometry.tile_px) * (slide.height_px // geometry.tile_px)
+    if tiles > MAX_TILES:
+        raise SlideError(
+            f"{slide.name}: at {source.mpp:g} microns per pixel the slide is {tiles:,} tiles, and the limit is "
+            f"{MAX_TILES:,}. Check its resolution, or raise tiles.size or tiles.mpp."
+        )
+    areas = read_areas(settings, source.slide_id)
+    overview = read_overview(slide, MASK_MPP / source.mpp, threads=threads, heartbeat=heartbeat)
+    reduced = overview.reduced_to(MASK_MPP / source.mpp)
+    mask = find_tissue(reduced.pixels, reduced.factor, exclude_ink=settings.exclude_ink)
+    mask, allowed = _within(areas, mask)
+    return TissueLayout(
+        mpp=source.mpp,
+        geometry=geometry,
+        thumbnail=overview.thumbnail(),
+        colours=reduced.pixels,
+        mask=mask,
+        allowed=allowed,
+        min_tissue=settings.min_tissue,
+    )
+
+
+def _within(areas: Areas, mask: TissueMask) -> tuple[TissueMask, np.ndarray | None]:
+    excluded = _drawn(areas.excluded, mask)
+    allowed = None if areas.included is None else _drawn(areas.included, mask)
+    tissue = mask.tissue & (1 - excluded) & (1 if allowed is None else allowed)
+    return dataclasses.replace(mask, tissue=tissue, artefact=mask.artefact | excluded), allowed
+
+
+def _drawn(polygons: list[Polygon], mask: TissueMask) -> np.ndarray:
+    picture = np.zeros_like(mask.tissue)
+    for polygon in polygons:  # One at a time, or two that overlap would cancel out.
+        # OpenCV's coordinates are those of pixel centres.
+        rings = [np.rint((ring / mask.factor - 0.5) * 2**_SUBPIXEL_BITS).astype(np.int32) for ring in polygon]
+        cv2.fillPoly(picture, rings, 1, shift=_SUBPIXEL_BITS)
+    return picture

@@ -1,0 +1,93 @@
+"""One slide from its file to its regions, its shard and its pictures."""
+
+from contextlib import closing
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import simplejpeg
+from upath import UPath
+
+from wisemae_ray.config.tiles import TileSettings
+from wisemae_ray.selection.layout import TissueLayout, find_layout
+from wisemae_ray.selection.previews import as_jpeg, draw_preview
+from wisemae_ray.selection.regions import Selection, select
+from wisemae_ray.slides.opening import open_slide
+from wisemae_ray.slides.pyramid import Slide
+from wisemae_ray.slides.squares import read_squares
+from wisemae_ray.slides.storage import Heartbeat, no_heartbeat
+from wisemae_ray.slides.survey import SlideSource
+from wisemae_ray.workspace.files import atomic_file, write_bytes
+from wisemae_ray.workspace.ledger import SlideOutcome
+from wisemae_ray.workspace.shards import write_shard
+
+JPEG_QUALITY = 95
+# Pixels finer than this are finer than the optics, so halving the resolution of their colour loses little.
+_FULL_CHROMA_MPP = 0.35
+
+
+def tile_slide(
+    source: SlideSource,
+    settings: TileSettings,
+    folder: UPath,
+    *,
+    seed: int,
+    device: str,
+    threads: int,
+    write_tiles: bool = True,
+    heartbeat: Heartbeat = no_heartbeat,
+) -> SlideOutcome:
+    """Write the slide's file in regions/, shards/, thumbnails/ and previews/. With no tiles it gets no shard.
+
+    Raises:
+        SlideError: The slide cannot be read. Nothing has been written.
+    """
+    shard = folder / "shards" / f"{source.slide_id}.parquet"
+    with open_slide(source, settings.reader, device=device, heartbeat=heartbeat) as slide:
+        layout = find_layout(slide, source, settings, threads=threads, heartbeat=heartbeat)
+        chosen = select(slide, source, layout, settings, seed=seed, device=device, threads=threads, heartbeat=heartbeat)
+        if not len(chosen.tiles):
+            shard.unlink(missing_ok=True)  # An earlier slide of this name may have had tiles.
+        elif write_tiles:
+            _extract(slide, source, layout, chosen, settings, shard, threads, heartbeat)
+    heartbeat()
+    with atomic_file(folder / "regions" / f"{source.slide_id}.parquet") as partial:
+        table = pa.table({name: column.to_numpy() for name, column in chosen.regions.items()})
+        pq.write_table(table.replace_schema_metadata({"fingerprint": source.fingerprint}), partial)
+    preview = draw_preview(layout, chosen.regions, slide.width_px, slide.height_px)
+    write_bytes(folder / "thumbnails" / f"{source.slide_id}.jpg", as_jpeg(layout.thumbnail))
+    write_bytes(folder / "previews" / f"{source.slide_id}.jpg", as_jpeg(preview))
+    return SlideOutcome(
+        tiles=len(chosen.tiles),
+        mpp=layout.mpp,
+        enlarged=layout.geometry.enlarged,
+        width_px=slide.width_px,
+        height_px=slide.height_px,
+    )
+
+
+def encode_tile(image: np.ndarray, mpp: float) -> bytes:
+    subsampling = "420" if mpp < _FULL_CHROMA_MPP else "444"
+    return simplejpeg.encode_jpeg(image, quality=JPEG_QUALITY, colorsubsampling=subsampling)
+
+
+def _extract(
+    slide: Slide,
+    source: SlideSource,
+    layout: TissueLayout,
+    chosen: Selection,
+    settings: TileSettings,
+    path: UPath,
+    threads: int,
+    heartbeat: Heartbeat,
+) -> None:
+    def encode(span: slice, images: np.ndarray) -> tuple[slice, list[bytes]]:
+        return span, [encode_tile(image, settings.mpp) for image in images]
+
+    size = layout.geometry.tile_px
+    blocks = read_squares(slide, chosen.tiles, size, settings.size, encode, threads=threads, heartbeat=heartbeat)
+    with write_shard(path, source.fingerprint) as shard, closing(blocks):
+        for span, images in blocks:
+            rows = zip(chosen.tiles[span].tolist(), chosen.tile_energy[span].tolist(), images, strict=True)
+            for (x, y), energy, image in rows:
+                shard.add(slide_id=source.slide_id, x=x, y=y, size=size, mpp=layout.mpp, energy=energy, image=image)
