@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from wisemae_ray.config.checks import operational, require_between
+from wisemae_ray.config.checks import operational, require, require_between
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,10 +10,34 @@ class PretrainSettings:
 
     model: Literal["tiny", "small", "base", "large"] = "base"
     """Size of the ViT."""
+    depth: int | None = None
+    """Blocks of the encoder, in place of the size's own."""
+    width: int | None = None
+    """Features of the encoder, in place of the size's own. A multiple of 32."""
+    decoder_depth: int = 4
+    """Blocks of the decoder."""
+    decoder_width: int | None = None
+    """Features of the decoder, in place of the size's own. A multiple of 32."""
+    init: str | None = operational(None)  # The key holds the digest of its weights, not its path.
+    """Weights to start from: an earlier OUT/encoders/KEY, with its decoder, or a timm ViT of the same size."""
+
     objective: Literal["mae", "contrastive", "gcmae"] = "mae"
     """Reconstruction alone, with InfoNCE, or with GCMAE's memory bank."""
     mask_ratio: float = 0.75
     """Share of patches that are hidden."""
+    norm_pix: bool = False
+    """Standardise each target patch by its own mean and spread."""
+    contrastive_weight: float = 0.1
+    """Weight of the InfoNCE or memory-bank term beside the reconstruction error."""
+    temperature: float | None = None
+    """Temperature of that term: 0.2 for `contrastive` and 0.07 for `gcmae` unless given."""
+    contrastive_group: int = 128
+    """Tiles of a batch that serve as each other's negatives in `contrastive`."""
+    min_crop: float = 0.2
+    """Least share of a tile's area that a random crop covers."""
+    stain_jitter: float = 0.0
+    """Strength of the random change to haematoxylin, eosin and DAB; 0.05 is light and 0.2 strong."""
+
     epochs: int = 300
     """Passes over the tiles."""
     max_steps: int | None = None
@@ -22,12 +46,40 @@ class PretrainSettings:
     """Tiles in a step, over all workers."""
     lr: float = 1e-4
     """Peak learning rate."""
+    weight_decay: float = 0.05
+    """AdamW's decay. Biases and norms have none."""
+    warmup: float = 40 / 300
+    """Share of the steps in which the rate rises to its peak."""
+
+    micro_batch: int | None = operational(None)
+    """Most tiles that a worker holds in memory at once; what fits unless given. Gradients accumulate."""
+    precision: Literal["auto", "float32"] = operational("auto")
+    """`auto` computes in bfloat16 where the hardware is faster with it."""
+    fused: bool = operational(True)
+    """Use fused Triton kernels and CUDA graphs on GPUs with bfloat16. They need a C compiler."""
     checkpoint_every: int = operational(1000)
-    """Steps between checkpoints."""
+    """Steps between checkpoints. One is also written at least every ten minutes."""
     slides: str | list[str] | None = operational(None)
     """Another cohort to pretrain on, for transfer."""
     again: bool = operational(False)
     """Pretrain anew although only the list of slides has changed."""
 
     def __post_init__(self) -> None:
-        require_between("pretrain.epochs", self.epochs, 1)
+        for name in ("epochs", "max_steps", "micro_batch", "checkpoint_every"):
+            require_between(f"pretrain.{name}", getattr(self, name), 1)
+        for name in ("depth", "decoder_depth"):
+            require_between(f"pretrain.{name}", getattr(self, name), 1, 64)
+        for name in ("width", "decoder_width"):
+            width = getattr(self, name)
+            require_between(f"pretrain.{name}", width, 32, 4096)
+            require(width is None or width % 32 == 0, f"pretrain.{name}", width, "a multiple of 32")
+        for name in ("lr", "temperature"):
+            require_between(f"pretrain.{name}", getattr(self, name), 1e-9)
+        for name in ("contrastive_weight", "weight_decay"):
+            require_between(f"pretrain.{name}", getattr(self, name), 0)
+        require_between("pretrain.batch_size", self.batch_size, 1, 65536)
+        require_between("pretrain.contrastive_group", self.contrastive_group, 2)
+        require_between("pretrain.min_crop", self.min_crop, 0.01, 1)
+        require_between("pretrain.stain_jitter", self.stain_jitter, 0, 0.5)
+        require_between("pretrain.warmup", self.warmup, 0, 1)
+        require(0 < self.mask_ratio < 1, "pretrain.mask_ratio", self.mask_ratio, "above 0 and below 1")

@@ -1,0 +1,1 @@
+"""Masked-autoencoder pretraining on shards of tiles. Nothing here imports Ray."""

@@ -1,0 +1,98 @@
+"""Checkpoints: one safetensors file each, written in the background, checked when read."""
+
+import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import TracebackType
+from typing import Self
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+from upath import UPath
+
+from wisemae_ray.console import log
+from wisemae_ray.workspace.files import PARTIAL_SUFFIX, atomic_file, file_sizes, local_copy
+
+FOLDER = "checkpoints"
+KEPT = 2  # The older one serves if the newer is found damaged.
+
+
+def load_latest(result: UPath) -> dict[str, Tensor] | None:
+    """Return the tensors of a pretraining's newest intact checkpoint."""
+    for name in sorted(filter(_is_checkpoint, file_sizes(result / FOLDER)), reverse=True):
+        path = result / FOLDER / name
+        try:
+            return _read(path)
+        except (safetensors.SafetensorError, ValueError) as error:
+            log.warning("%s is damaged (%s), and is passed over.", path, error)
+    return None
+
+
+class CheckpointWriter:
+    """Leaving the context waits for the checkpoint in flight."""
+
+    def __init__(self, result: UPath, resumed_step: int) -> None:
+        self._folder = result / FOLDER
+        self._intact = [_name(resumed_step)] if resumed_step else []
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        with self._thread:
+            self._wait()
+
+    def save(self, step: int, state: dict[str, Tensor], final: bool) -> None:
+        """Copy the state to host memory, and return while it is written. A final one replaces all others."""
+        self._wait()
+        snapshot = {name: value.to("cpu", non_blocking=True, copy=True) for name, value in state.items()}
+        if any(value.is_cuda for value in state.values()):
+            torch.cuda.synchronize()
+        self._writing = self._thread.submit(self._write, step, snapshot, 1 if final else KEPT)
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, step: int, state: dict[str, Tensor], keep: int) -> None:
+        # The loop learns of a bad loss some steps late, and by then the good checkpoints must not be gone.
+        if not all_finite(state):
+            return
+        with atomic_file(self._folder / _name(step)) as partial:
+            safetensors.torch.save_file(state, partial, metadata={"crc32": _checksum(state)})
+        self._intact = [*self._intact, _name(step)][-keep:]
+        for name in file_sizes(self._folder):
+            if name not in self._intact and (_is_checkpoint(name) or name.endswith(PARTIAL_SUFFIX)):
+                (self._folder / name).unlink(missing_ok=True)
+
+
+def all_finite(state: dict[str, Tensor]) -> bool:
+    # A NaN or an infinity shows in the extremes, which take no temporary the size of GCMAE's bank.
+    return all(torch.stack(value.aminmax()).isfinite().all() for value in state.values() if value.numel())
+
+
+def _read(path: UPath) -> dict[str, Tensor]:
+    with local_copy(path) as file, safetensors.safe_open(file, "pt") as opened:
+        state = {name: opened.get_tensor(name) for name in opened.offset_keys()}
+        if (opened.metadata() or {}).get("crc32") != _checksum(state):
+            raise ValueError("it does not match its checksum")
+    return state
+
+
+def _checksum(state: dict[str, Tensor]) -> str:
+    checksum = 0
+    for name, value in sorted(state.items()):
+        checksum = zlib.crc32(value.numpy().data, zlib.crc32(f"{name} {list(value.shape)}".encode(), checksum))
+    return str(checksum)
+
+
+def _name(step: int) -> str:
+    return f"step-{step:08d}.safetensors"
+
+
+def _is_checkpoint(name: str) -> bool:
+    return name.startswith("step-") and name.endswith(".safetensors")

@@ -1,0 +1,114 @@
+"""The masked autoencoder of He et al. (2022): mask, encode, decode, loss.
+
+Attention does not care for the order of tokens, so they stay in shuffled order throughout, the visible ones first.
+Only visible patches are embedded, and only masked ones leave the decoder's last block. Loss and gradients are
+those of the full computation.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from wisemae_ray.pretraining.architecture import PATCH_PX, PATCH_VALUES, PIXEL_MEAN, PIXEL_STD, Architecture
+from wisemae_ray.pretraining.transformer import Transformer, position_table
+
+NORM_PIX_EPS = 1e-6
+
+
+class Encoder(Transformer):
+    pos_embed: Tensor
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__(shape.encoder)
+        width = shape.encoder.width
+        self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(3, width, PATCH_PX, PATCH_PX)})
+        self.cls_token = nn.Parameter(torch.empty(1, 1, width))
+        self.register_buffer("pos_embed", position_table(shape.patches, width))
+
+    def forward(self, patches: Tensor, places: Tensor) -> Tensor:
+        """Map normalised (tiles, n, 768) patches at (tiles, n) places to (tiles, 1 + n, width), CLS first."""
+        weight, bias = self.patch_embed["proj"].parameters()
+        embedded = F.linear(patches, weight.permute(0, 2, 3, 1).flatten(1), bias)
+        positions = self.pos_embed[0].to(embedded.dtype)
+        cls = (self.cls_token + self.pos_embed[:, :1]).to(embedded.dtype).expand(len(patches), -1, -1)
+        return self.transform(torch.cat([cls, embedded + F.embedding(places, positions[1:])], dim=1))
+
+
+class Decoder(Transformer):
+    pos_embed: Tensor
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__(shape.decoder, skipped=shape.encoder.tokens)
+        width = shape.decoder.width
+        self.embed = nn.Linear(shape.encoder.width, width)
+        self.mask_token = nn.Parameter(torch.empty(1, 1, width))
+        self.head = nn.Linear(width, PATCH_VALUES)
+        self.register_buffer("pos_embed", position_table(shape.patches, width), persistent=False)
+
+    def forward(self, encoded: Tensor, shuffle: Tensor) -> Tensor:
+        """Predict the masked patches, (tiles, masked, 768), in the order of `shuffle`."""
+        known = self.embed(encoded)
+        gaps = self.mask_token.to(known.dtype).expand(len(known), self.stack.tokens - known.shape[1], -1)
+        positions = F.embedding(F.pad(shuffle + 1, (1, 0)), self.pos_embed[0].to(known.dtype))
+        return self.head(self.transform(torch.cat([known, gaps], dim=1) + positions))
+
+
+class Reconstruction(NamedTuple):
+    error: Tensor  # Mean squared error of the masked patches, summed over the tiles.
+    encoded: Tensor  # (tiles, 1 + visible, width)
+    predicted: Tensor  # (tiles, masked, 768)
+
+
+class MaskedAutoencoder(nn.Module):
+    """Takes uint8 tiles, (tiles, px, px, 3), and for each a `shuffle` of its patch numbers, the visible ones first."""
+
+    pixel_scale: Tensor
+    pixel_shift: Tensor
+
+    def __init__(self, shape: Architecture, norm_pix: bool, generator: torch.Generator) -> None:
+        super().__init__()
+        self.shape = shape
+        self.norm_pix = norm_pix
+        self.encoder = Encoder(shape)
+        self.decoder = Decoder(shape)
+        mean, std = (torch.tensor(values).repeat(PATCH_PX**2) for values in (PIXEL_MEAN, PIXEL_STD))
+        self.register_buffer("pixel_scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("pixel_shift", -mean / std, persistent=False)
+        initialise(self, generator)
+        for token in (self.encoder.cls_token, self.decoder.mask_token):
+            nn.init.normal_(token, std=0.02, generator=generator)
+
+    def forward(self, pixels: Tensor, shuffle: Tensor) -> Reconstruction:
+        encoded = self.encode(pixels, shuffle)
+        predicted = self.decoder(encoded, shuffle)
+        target = self.normalise(pick_patches(pixels, shuffle[:, self.shape.visible :]))
+        if self.norm_pix:
+            variance, mean = torch.var_mean(target, dim=2, keepdim=True)
+            target = (target - mean) * (variance + NORM_PIX_EPS).rsqrt()
+        return Reconstruction(F.mse_loss(predicted.to(target.dtype), target) * len(pixels), encoded, predicted)
+
+    def encode(self, pixels: Tensor, shuffle: Tensor) -> Tensor:
+        places = shuffle[:, : self.shape.visible]
+        return self.encoder(self.normalise(pick_patches(pixels, places)), places)
+
+    def normalise(self, patches: Tensor) -> Tensor:
+        return torch.addcmul(self.pixel_shift, patches, self.pixel_scale)
+
+
+def pick_patches(pixels: Tensor, places: Tensor) -> Tensor:
+    """Return the uint8 patches at (tiles, n) places as (tiles, n, 768), ordered by row, column and channel."""
+    side = pixels.shape[1] // PATCH_PX
+    # A patch's row is 48 bytes, which move much faster as six words.
+    words = pixels.view(len(pixels), side, PATCH_PX, side, -1).view(torch.int64)
+    tiles = torch.arange(len(pixels), device=pixels.device)[:, None]
+    return words[tiles, places // side, :, places % side].flatten(2).view(torch.uint8)
+
+
+def initialise(module: nn.Module, generator: torch.Generator) -> None:
+    """Give every linear map, the patch embedding included, Xavier's weights and no bias."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+            nn.init.xavier_uniform_(layer.weight.view(len(layer.weight), -1), generator=generator)
+            nn.init.zeros_(layer.bias)

@@ -1,0 +1,79 @@
+"""Pre-norm transformer blocks. Their parameters have timm's names, so an encoder's weights load there as they are."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from wisemae_ray.pretraining.architecture import MLP_RATIO, Stack
+
+NORM_EPS = 1e-6
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor, skipped: int) -> Tensor:
+        query, key, value = (
+            part.transpose(1, 2) for part in self.qkv(tokens).unflatten(2, (3, self.heads, -1)).unbind(2)
+        )
+        mixed = F.scaled_dot_product_attention(query[:, :, skipped:] if skipped else query, key, value)
+        return self.proj(mixed.transpose(1, 2).flatten(2))
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, MLP_RATIO * width)
+        self.fc2 = nn.Linear(MLP_RATIO * width, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.fc2(F.gelu(self.fc1(tokens)))
+
+
+class Block(nn.Module):
+    """Maps (tiles, n, width) to (tiles, n - skipped, width): the first `skipped` tokens are only attended to."""
+
+    def __init__(self, width: int, heads: int, skipped: int) -> None:
+        super().__init__()
+        self.skipped = skipped
+        self.norm1 = nn.LayerNorm(width, eps=NORM_EPS)
+        self.attn = Attention(width, heads)
+        self.norm2 = nn.LayerNorm(width, eps=NORM_EPS)
+        self.mlp = Mlp(width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        attended = self.attn(self.norm1(tokens), self.skipped)
+        tokens = (tokens[:, self.skipped :] if self.skipped else tokens) + attended
+        return tokens + self.mlp(self.norm2(tokens))
+
+
+class Transformer(nn.Module):
+    """Blocks and a last norm, which give no output for the first `skipped` tokens."""
+
+    def __init__(self, stack: Stack, skipped: int = 0) -> None:
+        super().__init__()
+        self.stack = stack
+        skips = [0] * (stack.depth - 1) + [skipped]
+        self.blocks = nn.Sequential(*(Block(stack.width, stack.heads, skip) for skip in skips))
+        self.norm = nn.LayerNorm(stack.width, eps=NORM_EPS)
+        # A faster equivalent of `transform`, recorded for training steps alone.
+        self.recorded: Callable[[Tensor], Tensor] | None = None
+
+    def transform(self, tokens: Tensor) -> Tensor:
+        if self.recorded and torch.is_grad_enabled():
+            return self.recorded(tokens)
+        return self.norm(self.blocks(tokens.to(self.norm.weight.dtype)))
+
+
+def position_table(patches: int, width: int) -> Tensor:
+    """Return fixed 2-D sine-cosine positions, (1, 1 + patches, width). The first row, for CLS, is zero."""
+    side = round(patches**0.5)
+    frequencies = 10000 ** (-4 * torch.arange(width // 4, dtype=torch.float64) / width)
+    x, y = (index[:, None] * frequencies for index in (torch.arange(patches) % side, torch.arange(patches) // side))
+    return F.pad(torch.cat([x.sin(), x.cos(), y.sin(), y.cos()], dim=1), (0, 0, 1, 0)).float()[None]
