@@ -5,7 +5,6 @@ from contextlib import closing
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import simplejpeg
 from upath import UPath
 
 from wisemae_ray.config.tiles import TileSettings
@@ -19,11 +18,7 @@ from wisemae_ray.slides.storage import Heartbeat, no_heartbeat
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.workspace.files import atomic_file, write_bytes
 from wisemae_ray.workspace.ledger import SlideOutcome
-from wisemae_ray.workspace.shards import write_shard
-
-JPEG_QUALITY = 95
-# Pixels finer than this are finer than the optics, so halving the resolution of their colour loses little.
-_FULL_CHROMA_MPP = 0.35
+from wisemae_ray.workspace.shards import encode_tile, write_shard
 
 
 def tile_slide(
@@ -64,11 +59,6 @@ def tile_slide(
         width_px=slide.width_px,
         height_px=slide.height_px,
     )
-
-
-def encode_tile(image: np.ndarray, mpp: float) -> bytes:
-    subsampling = "420" if mpp < _FULL_CHROMA_MPP else "444"
-    return simplejpeg.encode_jpeg(image, quality=JPEG_QUALITY, colorsubsampling=subsampling)
 
 
 def _extract(

@@ -69,30 +69,27 @@ def _glass_colour(pixels: np.ndarray, texture: np.ndarray) -> np.ndarray:
 def _artefacts(balanced: np.ndarray, texture: np.ndarray, structured: np.ndarray, exclude_ink: bool) -> np.ndarray:
     hsv = cv2.cvtColor(balanced, cv2.COLOR_RGB2HSV)
 
-    def having(
-        degrees: tuple[int, int] = (0, 360), saturation: tuple[int, int] = (0, 255), darker: int = 255
-    ) -> np.ndarray:
-        return cv2.inRange(hsv, (degrees[0] // 2, saturation[0], 0), (degrees[1] // 2, saturation[1], darker)) & 1
+    def having(*, hue: tuple[int, int] = (0, 360), vivid: int = 0, dull: int = 255, dark: int = 255) -> np.ndarray:
+        """Hue in degrees; the least and the most saturation, and the most value, of 255."""
+        return cv2.inRange(hsv, (hue[0] // 2, vivid, 0), (hue[1] // 2, dull, dark)) & 1
 
-    black = having(darker=45) | having(saturation=(0, 60), darker=90)
+    black = having(dark=45) | having(dull=60, dark=90)
     if not exclude_ink:
         return cv2.dilate(black, _square(5))
-    grey = _thick(having(saturation=(0, 35), darker=170) | having(saturation=(0, 115), darker=100))
-    green_or_blue = having((70, 215), (60, 255)) | _thick(
-        having((70, 200), (28, 255), darker=200) | having((200, 250), (100, 255))
-    )
-    red = _thick(having((335, 360), (130, 255)) | having((0, 20), (130, 255)))
-    dense = having(saturation=(100, 255)) | having(darker=150)
-    eosin = having((290, 335))
-    smooth = _thick(dense & (1 - eosin) & (texture < 25 * _SMOOTH_INK_TEXTURE), 3)
-
+    grey = _thick(having(dull=35, dark=150) | having(dull=115, dark=100))
+    eosin = having(hue=(290, 340))
+    dense = (having(vivid=100) | having(dark=150)) & (1 - eosin)
+    smooth = _thick(dense & (texture < 25 * _SMOOTH_INK_TEXTURE), 3)
     sure = black | grey | smooth
-    if np.count_nonzero(green_or_blue & structured) > np.count_nonzero(structured) / 2:
-        doubtful = red | green_or_blue  # Most of the tissue has that colour, so it is a stain.
-    else:
-        sure, doubtful = sure | green_or_blue, red
-    # Blood is as red as a red pen, but a stroke of the pen is smooth somewhere along its length.
-    return cv2.dilate(sure | _pieces_mostly(doubtful, sure, 0.05), _square(5))
+
+    # Haematoxylin is as blue as 235 degrees in some scans, but then not as vivid as ink.
+    unlike_stain = having(hue=(70, 226), vivid=100) | having(hue=(226, 246), vivid=205)
+    unlike_stain |= _thick(having(hue=(70, 200), vivid=40, dark=170), 3)
+    if np.count_nonzero(unlike_stain & structured) < np.count_nonzero(structured) / 2:
+        sure |= unlike_stain  # Were most of the tissue that colour, it would be a stain.
+    # Blood and haematoxylin can match a pen over tissue, but a stroke is plainly ink somewhere along its length.
+    red, blue = having(hue=(340, 360), vivid=110) | having(hue=(0, 20), vivid=110), having(hue=(70, 262), vivid=90)
+    return cv2.dilate(sure | _pieces_mostly(_thick(red | blue, 3), sure, 0.05), _square(5))
 
 
 def _pieces_mostly(pieces: np.ndarray, marked: np.ndarray, share: float) -> np.ndarray:

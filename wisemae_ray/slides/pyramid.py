@@ -1,5 +1,6 @@
 """The one interface that every reader gives: a pyramid of levels, each a grid of stored tiles."""
 
+import errno
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -88,5 +89,7 @@ def failing_as_slide(name: str, what: str) -> Iterator[None]:
     except SlideError:
         raise
     except Exception as error:  # Parsers and codecs raise all kinds of errors on damaged bytes.
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise  # A full disk is no fault of the slide's.
         cause = str(error).strip().rstrip(".") or type(error).__name__
         raise SlideError(f"{name}: {what} ({cause}). Copy or export the slide again, or leave it out.") from error

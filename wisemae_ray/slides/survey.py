@@ -72,7 +72,7 @@ def _survey_one(
     try:
         with failing_as_slide(str(path), "the file cannot be read"):
             files = slide_files(path)
-            content = _content(files)
+            content = _slide_content(files)
             header = _tiff_header(files.main, str(path)) or _probed_header(files, str(path), idle)
         if header.width_px * header.height_px > MAX_GIGAPIXELS * 1e9:
             raise SlideError(
@@ -94,19 +94,27 @@ def _survey_one(
     )
 
 
-def _content(files: SlideFiles) -> str:
+def content_of(path: UPath) -> str:
+    """Return a file's size and a hash of samples of its bytes, which tell it from others without reading it all."""
+    size = path.stat().st_size
+    return f"{size}-{_sampled_hash(path, size)}"
+
+
+def _slide_content(files: SlideFiles) -> str:
     if not files.sizes[files.main]:
         raise SlideError(f"{files.main}: the file is empty. Copy or download it again.")
     largest = max(files.sizes, key=files.sizes.__getitem__)
-    size = files.sizes[largest]
-    starts = [max(0, size - _SAMPLE_BYTES) * index // (_SAMPLES - 1) for index in range(_SAMPLES)]
-    if is_local(largest):
-        with open(str(largest), "rb") as file:
-            samples = [os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts]
+    return f"{sum(files.sizes.values())}-{_sampled_hash(largest, files.sizes[largest])}"
+
+
+def _sampled_hash(path: UPath, size: int) -> str:
+    if size <= _SAMPLES * _SAMPLE_BYTES:
+        samples = [path.read_bytes()]
     else:
-        ends = [min(size, start + _SAMPLE_BYTES) for start in starts]
-        samples = largest.fs.cat_ranges([largest.path] * _SAMPLES, starts, ends, on_error="raise")
-    return f"{sum(files.sizes.values())}-{hashlib.sha256(b''.join(samples)).hexdigest()[:20]}"
+        starts = [(size - _SAMPLE_BYTES) * index // (_SAMPLES - 1) for index in range(_SAMPLES)]
+        ends = [start + _SAMPLE_BYTES for start in starts]
+        samples = path.fs.cat_ranges([path.path] * _SAMPLES, starts, ends, on_error="raise")
+    return hashlib.sha256(b"".join(samples)).hexdigest()[:20]
 
 
 def _tiff_header(path: UPath, name: str) -> Header | None:

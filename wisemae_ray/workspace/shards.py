@@ -1,16 +1,23 @@
 """Shards: one Parquet file of JPEG tiles for each slide."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import simplejpeg
 from upath import UPath
 
-from wisemae_ray.workspace.files import atomic_file
+from wisemae_ray.workspace.files import atomic_file, local_copy
 
 ROWS_PER_GROUP = 32
 _ROWS_PER_WRITE = 8 * ROWS_PER_GROUP
+JPEG_QUALITY = 95
+# Pixels finer than this are finer than the optics, so halving the resolution of their colour loses little.
+_FULL_CHROMA_MPP = 0.35
 
 SCHEMA = pa.schema(
     [
@@ -23,6 +30,12 @@ SCHEMA = pa.schema(
         pa.field("image", pa.binary(), nullable=False),
     ]
 )
+
+
+def encode_tile(image: np.ndarray, mpp: float = math.inf) -> bytes:
+    """Return a (height, width, 3) uint8 RGB tile, at so many microns per pixel, as a shard holds it."""
+    subsampling = "420" if mpp < _FULL_CHROMA_MPP else "444"
+    return simplejpeg.encode_jpeg(np.ascontiguousarray(image), quality=JPEG_QUALITY, colorsubsampling=subsampling)
 
 
 class ShardWriter:
@@ -67,3 +80,18 @@ def write_shard(path: UPath, fingerprint: str) -> Iterator[ShardWriter]:
         shard = ShardWriter(writer)
         yield shard
         shard._flush()
+
+
+def write_image_shard(path: UPath, names: Sequence[str], images: Iterable[np.ndarray]) -> None:
+    """Write RGB tiles that come from no slide. Each one's name stands as its `slide_id`."""
+    with write_shard(path, fingerprint="") as shard:
+        for name, image in zip(names, images, strict=True):
+            shard.add(slide_id=name, x=0, y=0, size=len(image), mpp=math.nan, energy=math.nan, image=encode_tile(image))
+
+
+def read_shard(path: UPath) -> Iterator[dict[str, Any]]:
+    """Yield a shard's rows, with `image` decoded to (height, width, 3) uint8 RGB."""
+    with local_copy(path) as local, pq.ParquetFile(local, page_checksum_verification=True) as file:
+        for group in range(file.num_row_groups):
+            for row in file.read_row_group(group).to_pylist():
+                yield row | {"image": simplejpeg.decode_jpeg(row["image"])}
