@@ -11,9 +11,12 @@ import numpy as np
 
 MASK_MPP = 8.0
 
-_LEAST_CHROMA = 4  # Of 255, against the glass. The membranes of fat cells reach little more.
-_LEAST_TEXTURE = 0.6  # Mean distance of a grey level from the median around it.
-_SMOOTH_INK_TEXTURE = 1.0
+_LEAST_CHROMA = 4  # Of 255, against the glass.
+_LEAST_PINK = 1.2  # Likewise, along eosin's colour and over 90 microns: fat is nearly all empty cells.
+_SMUDGE_CHROMA = 10
+# Texture is the sum, over 5 x 5 pixels, of each grey level's distance from the median around it.
+_LEAST_TEXTURE = 15
+_SMOOTH_INK_TEXTURE = 25
 _LARGEST_GAP_PX = 600  # A gap in tissue up to this area, 200 microns across, is a fat cell or an air space.
 _SMALLEST_PIECE_PX = 100  # 80 microns across; anything smaller is debris.
 
@@ -46,22 +49,25 @@ def find_tissue(pixels: np.ndarray, factor: int, *, exclude_ink: bool = True) ->
     roughness = cv2.absdiff(grey, cv2.medianBlur(grey, 3))
     texture = cv2.boxFilter(np.minimum(roughness, 8), -1, (5, 5), normalize=False)
     balanced = cv2.transform(pixels, np.diag(240 / _glass_colour(pixels, texture)))
-    red, green, blue = cv2.split(cv2.blur(balanced, (3, 3)))
-    chroma = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
-    coloured = _ones(chroma >= _LEAST_CHROMA)
-    structured = coloured & (texture >= round(25 * _LEAST_TEXTURE))
+    chroma = np.subtract(*_extremes(*cv2.split(cv2.blur(balanced, (3, 3)))))
+    coloured, textured = _ones(chroma >= _LEAST_CHROMA), _ones(texture >= _LEAST_TEXTURE)
+    # In eighths, from an offset that keeps a faint green below zero.
+    pink = cv2.blur(cv2.transform(balanced, np.array([[4, -8, 4, 32]], float)), (11, 11))
+    beside_stain = cv2.dilate(_ones(chroma >= 20), _square(7))  # There the wide blur would tint the glass.
+    coloured |= (pink >= 32 + 8 * _LEAST_PINK) & textured & (1 - beside_stain)
 
-    artefact = _artefacts(balanced, texture, structured, exclude_ink)
-    tissue = cv2.morphologyEx(structured & (1 - artefact), cv2.MORPH_CLOSE, _square(7))
+    artefact = _artefacts(balanced, texture, coloured & textured, exclude_ink)
+    # JPEG rings around a smudge's edge, which would pass for texture.
+    smudge = cv2.dilate(_thick((chroma >= _SMUDGE_CHROMA) & (1 - textured)), _square(11))
+    tissue = cv2.morphologyEx(coloured & textured & (1 - (artefact | smudge)), cv2.MORPH_CLOSE, _square(7))
     tissue = cv2.erode(_tidied(tissue, coloured), _square(3))  # Takes back what the blur spread.
     tissue &= 1 - artefact
     return TissueMask(tissue=tissue, stained=tissue & coloured, artefact=artefact, factor=factor)
 
 
 def _glass_colour(pixels: np.ndarray, texture: np.ndarray) -> np.ndarray:
-    smooth = pixels[::8, ::8][texture[::8, ::8] < 25 * _LEAST_TEXTURE]
-    red, green, blue = smooth.T
-    darkest, brightest = np.minimum(np.minimum(red, green), blue), np.maximum(np.maximum(red, green), blue)
+    smooth = pixels[::8, ::8][texture[::8, ::8] < _LEAST_TEXTURE]
+    brightest, darkest = _extremes(*smooth.T)
     glass = smooth[(darkest > 170) & (darkest < 255) & (brightest - darkest < 30)]  # Pure white was never scanned.
     return np.median(glass, axis=0) if len(glass) > 0.01 * texture.size / 64 else np.full(3, 245.0)
 
@@ -77,19 +83,20 @@ def _artefacts(balanced: np.ndarray, texture: np.ndarray, structured: np.ndarray
     if not exclude_ink:
         return cv2.dilate(black, _square(5))
     grey = _thick(having(dull=35, dark=150) | having(dull=115, dark=100))
-    eosin = having(hue=(290, 340))
-    dense = (having(vivid=100) | having(dark=150)) & (1 - eosin)
-    smooth = _thick(dense & (texture < 25 * _SMOOTH_INK_TEXTURE), 3)
+    dense = (having(vivid=100) | having(hue=(70, 250), vivid=60) | having(dark=150)) & (1 - having(hue=(290, 340)))
+    smooth = _thick(dense & (texture < _SMOOTH_INK_TEXTURE), 3)  # But not as pink as colloid.
     sure = black | grey | smooth
 
-    # Haematoxylin is as blue as 235 degrees in some scans, but then not as vivid as ink.
+    # In some scans haematoxylin is as blue as 235 degrees, but then neither as vivid nor as dark as ink.
     unlike_stain = having(hue=(70, 226), vivid=100) | having(hue=(226, 246), vivid=205)
-    unlike_stain |= _thick(having(hue=(70, 200), vivid=40, dark=170), 3)
+    unlike_stain |= _thick(having(hue=(70, 200), vivid=40, dark=185), 3)
+    unlike_stain |= _thick(having(hue=(200, 244), vivid=110, dark=205))
     if np.count_nonzero(unlike_stain & structured) < np.count_nonzero(structured) / 2:
         sure |= unlike_stain  # Were most of the tissue that colour, it would be a stain.
     # Blood and haematoxylin can match a pen over tissue, but a stroke is plainly ink somewhere along its length.
-    red, blue = having(hue=(340, 360), vivid=110) | having(hue=(0, 20), vivid=110), having(hue=(70, 262), vivid=90)
-    return cv2.dilate(sure | _pieces_mostly(_thick(red | blue, 3), sure, 0.05), _square(5))
+    red = _thick(having(hue=(330, 360), vivid=110) | having(hue=(0, 20), vivid=110), 3)
+    blue = _thick(having(hue=(70, 256), vivid=60, dark=210) | having(hue=(70, 240), vivid=60), 3)
+    return cv2.dilate(sure | _pieces_mostly(red, sure, 0.05) | _pieces_mostly(blue, sure, 0.05), _square(5))
 
 
 def _pieces_mostly(pieces: np.ndarray, marked: np.ndarray, share: float) -> np.ndarray:
@@ -116,6 +123,10 @@ def _tidied(mask: np.ndarray, coloured: np.ndarray) -> np.ndarray:
         elif parent >= 0 and area <= _LARGEST_GAP_PX:
             cv2.fillPoly(small_gaps, [outline], 1)
     return enclosed & (mask | small_gaps | coloured)
+
+
+def _extremes(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
 
 
 def _thick(mask: np.ndarray, side: int = 5) -> np.ndarray:
