@@ -12,7 +12,7 @@ PINK = (230, 160, 200)
 
 def box_of(mask):
     rows, columns = np.nonzero(mask)
-    return [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+    return np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -136,9 +136,9 @@ def _complete_patients(tables: Sequence[Table], index: SlideIndex, facts: Facts)
         if "slide" not in table.columns or not any(names := table.values("patient")):
             continue
         for row, (name, patient) in enumerate(zip(table.names(), names, strict=True)):
-            slide_id = None if patient else index.exact(name)
-            if slide_id in facts.values["label"] and slide_id not in patients and not barcode_patient(name):
+            found = None if patient else index.exact(name)
+            if found in facts.values["label"] and found not in patients and not barcode_patient(name):
                 raise InputError(
-                    f"{table.where(row)}: {slide_id} has no patient, though other rows have one. Fill it in, since "
+                    f"{table.where(row)}: {found} has no patient, though other rows have one. Fill it in, since "
                     "a patient's slides must stay in one split; if it is unknown, repeat the slide's ID there."
                 )

@@ -102,6 +102,12 @@ class Fold(Block):
     is_open: bool = False
 
 
+def nouns_for(slide_ids: pd.Series) -> tuple[str, str]:
+    """Say what the rows of a cohort are, and what they are split by. A tile's ID is its path."""
+    are_tiles = slide_ids.str.contains(r"\.\w+$").all() and slide_ids.str.contains("/").any()
+    return ("tiles", "groups") if are_tiles else ("slides", "patients")
+
+
 def data_uri(content: bytes, subtype: str) -> str:
     return f"data:image/{subtype};base64,{base64.b64encode(content).decode()}"
 
@@ -124,7 +130,7 @@ def with_interval(value: float, low: float, high: float, signed: bool = False) -
 def counts_table(caption: str, corner: str, counts: pd.DataFrame, shaded: bool = False) -> Table:
     """Show a cross-table. Shades are each cell's share of its row."""
     shares = counts.div(counts.sum(axis=1).clip(lower=1e-9), axis=0) * shaded
-    rows = [
+    rows: list[list[Cell | str]] = [
         [
             str(name),
             *(

@@ -4,7 +4,7 @@ import pandas as pd
 
 from wisemae_ray.cohort.records import SPLITS
 from wisemae_ray.console import some
-from wisemae_ray.reporting.blocks import Alert, Block, Cell, Row, Table, Text, counts_table, text_table
+from wisemae_ray.reporting.blocks import Alert, Block, Cell, Row, Table, Text, counts_table, nouns_for, text_table
 from wisemae_ray.reporting.confounders import confounding
 from wisemae_ray.reporting.inventory import Inventory
 from wisemae_ray.reporting.slide_sets import SlideSet
@@ -40,7 +40,7 @@ def _describe(cohort: pd.DataFrame) -> list[Block]:
         counts = cohort.groupby(cohort["label"].fillna("unlabelled"))["enlarged"].agg(["sum", "size"])
         by_class = ", ".join(f"{label} {enlarged:,} of {total:,}" for label, enlarged, total in counts.itertuples())
         alerts.append(Alert(f"Some slides were scanned more coarsely than the tiles, and are enlarged: {by_class}."))
-    note = Text("A patient's slides are all in one split. With several folds, this is the first.")
+    note = Text("With several folds, the split shown is the first.")
     return [*alerts, Row(tables), note]
 
 
@@ -49,11 +49,14 @@ def _splits(cohort: pd.DataFrame) -> Table:
         parts = [rows[rows["split"] == split] for split in SPLITS] + [rows]
         return [Cell(f"{part['patient'].nunique():,}", f"({len(part):,})") for part in parts]
 
+    members, groups = nouns_for(cohort["slide_id"])
     rows = [[str(label), *cells(rows)] for label, rows in cohort.groupby("label")]
     if cohort["label"].isna().any():
         rows.append(["No label", *cells(cohort[cohort["label"].isna()])])
     return Table(
-        "Patients (slides) by split", ["Class", *_SPLIT_NAMES.values(), "All"], [*rows, ["All", *cells(cohort)]]
+        f"{groups.title()} ({members}) by split",
+        ["Class", *_SPLIT_NAMES.values(), "All"],
+        [*rows, ["All", *cells(cohort)]],
     )
 
 

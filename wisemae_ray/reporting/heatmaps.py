@@ -49,6 +49,15 @@ def draw_selection(thumbnail: np.ndarray, extent_px: tuple[int, int], coords: Ar
     return picture
 
 
+def selection_panels(thumbnail: np.ndarray, extent_px: tuple[int, int], regions: pd.DataFrame) -> list[np.ndarray]:
+    """Return the energy map and the selection of a regions table."""
+    coords, size_px = regions[["x", "y"]].to_numpy(), int(regions["size"].iloc[0]) if len(regions) else 1
+    return [
+        draw_heatmap(thumbnail, extent_px, coords, size_px, regions["energy"], ENERGY_COLOURS),
+        draw_selection(thumbnail, extent_px, coords[regions["selected"].to_numpy(bool)], size_px),
+    ]
+
+
 def palette(colours: int) -> np.ndarray:
     """Return an OpenCV colour map as (256, 3) RGB, from low to high."""
     return cv2.applyColorMap(np.arange(256, dtype=np.uint8), colours).reshape(256, 3)[:, ::-1]
@@ -93,7 +102,8 @@ def _paint(
     """Return each pixel's shade, or -1. Where squares are smaller than a pixel, the highest shows."""
     height, width = thumbnail.shape[:2]
     corners, scale = np.asarray(coords).reshape(-1, 2), np.divide((width, height), extent_px)
-    starts = np.rint(corners * scale).astype(int).clip(0, (width - 1, height - 1))
+    starts = np.minimum(np.rint(corners * scale), np.floor((corners + size_px / 2) * scale))
+    starts = starts.astype(int).clip(0, (width - 1, height - 1))
     ends = np.maximum(np.rint((corners + size_px) * scale).astype(int), starts + 1)
     painted = np.full((height, width), -1, np.int16)
     boxes = np.column_stack([starts, ends, shades])[np.argsort(shades)]

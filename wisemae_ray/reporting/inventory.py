@@ -2,6 +2,7 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -36,6 +37,7 @@ class Entry:
     folder: UPath
     is_latest: bool  # The last command used it.
     is_finished: bool
+    variant: str  # Its name in the last command's sweep, if any.
     state: str  # Changes when the result does.
 
     @property
@@ -53,10 +55,10 @@ class Entry:
 @dataclass(frozen=True)
 class Inventory:
     out: UPath
-    entries: list[Entry]  # By kind: the last command's, in its order, then the others from new to old.
+    entries: list[Entry]  # The last command's, a sweep's best on validation first; then the others from new to old.
 
     def of(self, *kinds: str) -> list[Entry]:
-        return sorted((entry for entry in self.entries if entry.kind in kinds), key=lambda entry: not entry.is_latest)
+        return [entry for entry in self.entries if entry.kind in kinds]
 
     def cohort(self) -> pd.DataFrame | None:
         return read_table(self.out / "cohort.csv") if (self.out / "cohort.csv").exists() else None
@@ -72,24 +74,36 @@ def take_inventory(out: UPath) -> Inventory:
     if not records and not (out / "cohort.csv").exists():
         raise InputError(f"{out} holds no results. Give the workspace of an earlier command with --out.")
 
-    def examine(kind: str, record: UPath) -> tuple[tuple[int, int, float], Entry]:
-        folder, keys = record.parent, latest.get(kind, [])
-        hashes = [_content_hash(folder / name) for name in (LAST_FILE[kind], *_TELLING_FILES)]
-        ledger = folder / "ledger"
+    variants = _ranked_variants(out, latest)
+    used = [*variants, *(f"{kind}/{key}" for kind in LAST_FILE for key in latest.get(kind, []))]
+    places = {name: place for place, name in enumerate(dict.fromkeys(used))}
+
+    def examine(kind: str, record: UPath) -> tuple[tuple[int, float], Entry]:
+        folder = record.parent
+        name, ledger = f"{kind}/{folder.name}", folder / "ledger"
+        hashes = [_content_hash(folder / file) for file in (LAST_FILE[kind], *_TELLING_FILES)]
         slides = len(ledger.fs.ls(ledger.path, detail=False)) if ledger.exists() else 0
-        is_latest = folder.name in keys
         entry = Entry(
-            kind=kind, folder=folder, is_latest=is_latest, is_finished=bool(hashes[0]), state=digest([hashes, slides])
+            kind=kind,
+            folder=folder,
+            is_latest=name in places,
+            is_finished=bool(hashes[0]),
+            variant=variants.get(name, ""),
+            state=digest([hashes, slides]),
         )
-        return (
-            list(LAST_FILE).index(kind),
-            keys.index(folder.name) if is_latest else len(keys),
-            -record.stat().st_mtime,
-        ), entry
+        return (places.get(name, len(places)), -record.stat().st_mtime), entry
 
     with ThreadPoolExecutor(16) as threads:
         found = sorted(threads.map(lambda record: examine(*record), records), key=lambda placed: placed[0])
     return Inventory(out, [entry for _, entry in found])
+
+
+def _ranked_variants(out: UPath, latest: dict[str, list[str]]) -> dict[str, str]:
+    """Map each result of the last command's sweep, as kind/KEY, to its variant. The best comes first."""
+    with suppress(OSError, ValueError, LookupError):  # The page's part on the sweep says what is wrong.
+        ranking = read_table(out / "sweeps" / latest["sweeps"][0] / "ranking.csv").drop_duplicates("result")
+        return dict(zip(ranking["result"], ranking["variant"], strict=True))
+    return {}
 
 
 def _content_hash(path: UPath) -> str:

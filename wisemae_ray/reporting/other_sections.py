@@ -56,7 +56,7 @@ def prediction_blocks(entry: Entry) -> list[Block]:
     return [*blocks, text_table("Predictions", read_table(entry.folder / "predictions.csv"))]
 
 
-def stage_block(entry: Entry) -> Block:
+def stage_blocks(entry: Entry) -> list[Block]:
     record = entry.record
     state = duration(record["seconds"]) if entry.is_finished else "unfinished"
     versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
@@ -65,4 +65,4 @@ def stage_block(entry: Entry) -> Block:
     )
     lines = settings.splitlines()
     shown = "\n".join(lines if len(lines) <= MOST_ROWS else [*lines[:MOST_ROWS], "… the rest is in settings.json"])
-    return Fold(f"{entry.kind}/{entry.key}", [Code(shown), Text(versions)], aside=state)
+    return [Fold(f"{entry.kind}/{entry.key}", [Code(shown), Text(versions)], aside=state)]

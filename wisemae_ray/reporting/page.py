@@ -10,10 +10,10 @@ import jinja2
 
 from wisemae_ray.console import log, some
 from wisemae_ray.reporting.attention_section import attention_blocks
-from wisemae_ray.reporting.blocks import Alert, Block, Cell, Fold, Text
+from wisemae_ray.reporting.blocks import Alert, Block, Cell, Fold, Text, nouns_for
 from wisemae_ray.reporting.cohort_section import cohort_blocks
-from wisemae_ray.reporting.inventory import Entry, Inventory
-from wisemae_ray.reporting.other_sections import prediction_blocks, stage_block, sweep_blocks
+from wisemae_ray.reporting.inventory import LAST_FILE, Entry, Inventory
+from wisemae_ray.reporting.other_sections import prediction_blocks, stage_blocks, sweep_blocks
 from wisemae_ray.reporting.pretraining_section import pretraining_blocks
 from wisemae_ray.reporting.scores_section import figures_of, ranked_models, score_blocks
 from wisemae_ray.reporting.selection_section import selection_blocks
@@ -40,19 +40,17 @@ class Section:
 
 def render_page(inventory: Inventory) -> str:
     sections = [
-        Section("Results", _folds(inventory.of(*_JUDGED), score_blocks)),
         Section("Sweeps", _folds(inventory.of("sweeps"), sweep_blocks)),
+        Section("Results", _folds(inventory.of(*_JUDGED), score_blocks)),
         Section("Attention", _guarded("attention", partial(attention_blocks, inventory))),
         Section("Predictions", _folds(inventory.of("predictions"), prediction_blocks)),
         Section("Cohort", _guarded("the cohort", partial(cohort_blocks, inventory))),
         Section("Slides", _guarded("the slides", partial(selection_blocks, inventory))),
         Section("Pretraining", _folds(inventory.of("encoders"), pretraining_blocks, also_unfinished=True)),
-        Section(
-            "Stages", [block for entry in inventory.entries for block in _guarded(entry.key, partial(_stage, entry))]
-        ),
+        Section("Stages", _stages(inventory)),
     ]
     alerts = [text for section in sections for text in _alerts(section.blocks)]
-    if (inventory.out / "synthetic").exists():
+    if (inventory.out / "synthetic" / "labels.csv").exists():
         alerts.insert(
             0, "The demo's slides are synthetic. They show that the software works, and nothing about pathology."
         )
@@ -74,8 +72,9 @@ def render_page(inventory: Inventory) -> str:
     )
 
 
-def _stage(entry: Entry) -> list[Block]:
-    return [stage_block(entry)]
+def _stages(inventory: Inventory) -> list[Block]:
+    entries = (entry for kind in LAST_FILE for entry in inventory.of(kind))
+    return [block for entry in entries for block in _guarded(entry.key, partial(stage_blocks, entry))]
 
 
 def _guarded(what: str, make: Callable[[], list[Block]]) -> list[Block]:
@@ -96,11 +95,9 @@ def _folds(entries: list[Entry], make: Callable[[Entry], list[Block]], also_unfi
     shown = [entry for at, entry in enumerate(entries) if at < MOST_IN_FULL or entry is first[entry.kind]]
     blocks: list[Block] = [
         Fold(
-            _TITLES[entry.kind],
+            ": ".join(filter(None, [_TITLES[entry.kind], entry.variant])),
             _guarded(entry.key, partial(make, entry)),
-            aside=entry.key
-            + " · unfinished" * (not entry.is_finished)
-            + " · from an earlier command" * _is_old(entry, entries),
+            aside=entry.key + " · unfinished" * (not entry.is_finished) + " · from an earlier command" * _is_old(entry),
             is_open=entry is first[entry.kind],
         )
         for entry in shown
@@ -110,8 +107,8 @@ def _folds(entries: list[Entry], make: Callable[[Entry], list[Block]], also_unfi
     return blocks
 
 
-def _is_old(entry: Entry, entries: list[Entry]) -> bool:
-    return entry.is_finished and not entry.is_latest and entries[0].is_latest
+def _is_old(entry: Entry) -> bool:
+    return entry.is_finished and not entry.is_latest and entry.kind != "predictions"
 
 
 def _alerts(blocks: Sequence[Block]) -> Iterator[str]:
@@ -126,12 +123,14 @@ def _headlines(inventory: Inventory) -> dict[str, Cell]:
     headlines = {}
     with suppress(*_UNREADABLE):  # Their sections say what is wrong.
         if (cohort := inventory.cohort()) is not None:
-            headlines["Patients"] = Cell(f"{cohort['patient'].nunique():,}", f"{len(cohort):,} samples")
+            rows, groups = nouns_for(cohort["slide_id"])
+            headlines[groups.title()] = Cell(f"{cohort['patient'].nunique():,}", f"{len(cohort):,} {rows}")
             if classes := sorted(set(cohort["label"].dropna())):
                 headlines["Classes"] = Cell(str(len(classes)), some(classes, 4))
         if entry := next((entry for entry in inventory.of(*_JUDGED) if entry.is_finished), None):
             metrics = read_table(entry.folder / "metrics.csv")
             figures, model = figures_of(metrics), ranked_models(metrics)[0]
-            headlines[f"Test AUC, {model}"] = figures[model, "test", "auc"]
-            headlines[f"Test accuracy, {model}"] = figures[model, "test", "accuracy"]
+            name = " / ".join(filter(None, [entry.variant, model]))
+            headlines[f"Test AUC, {name}"] = figures[model, "test", "auc"]
+            headlines[f"Test accuracy, {name}"] = figures[model, "test", "accuracy"]
     return headlines

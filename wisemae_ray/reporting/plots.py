@@ -4,12 +4,14 @@ import io
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 COLOURS = [
     "#5b3a9e",
@@ -24,8 +26,8 @@ COLOURS = [
     "#1b2a49",
     "#e28fb5",
 ]
-_STYLE = {
-    "axes.prop_cycle": mpl.cycler(color=COLOURS),
+_STYLE: dict[Any, Any] = {
+    "axes.prop_cycle": cycler(color=COLOURS),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": "#9a97a6",
@@ -44,11 +46,11 @@ _MOST_POINTS = 1000
 
 
 @contextmanager
-def chart(width_in: float, height_in: float) -> Iterator[Figure]:
+def chart(width_in: float, height_in: float, kind: type[Figure] = Figure) -> Iterator[Figure]:
     """Yield an empty figure in our style. Save it before the block ends."""
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser draws the text, with its own fonts.
-        yield Figure(figsize=(width_in, height_in))
+        yield kind(figsize=(width_in, height_in))
 
 
 def loss_curve(history: pd.DataFrame, validation: pd.DataFrame | None) -> bytes:

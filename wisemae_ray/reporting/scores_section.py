@@ -18,6 +18,7 @@ from wisemae_ray.reporting.blocks import (
     Text,
     counts_table,
     data_uri,
+    nouns_for,
     text_table,
     with_interval,
 )
@@ -57,12 +58,13 @@ def score_blocks(entry: Entry) -> list[Block]:
     figures, models = figures_of(metrics), ranked_models(metrics)
     tested = predictions[predictions["split"] == "test"]
     patients = splits["patient"][splits["split"] == "test"].nunique()
+    rows, groups = nouns_for(splits["slide_id"])
     remarks = entry.record["settings"].get("remarks", {})
     blocks: list[Block] = [Alert(f"{text}: {remarks[name]:,}.") for name, text in _REMARKS.items() if remarks.get(name)]
     blocks += map(Alert, lacking_classes(predictions))
     if patients < _FEW_PATIENTS:
         blocks.append(
-            Alert(f"The test set has only {patients} patients. Even a narrow interval says little about new ones.")
+            Alert(f"The test set has only {patients} {groups}. Even a narrow interval says little about new ones.")
         )
 
     def table(caption: str, split: str, prefix: str = "") -> Table:
@@ -74,22 +76,22 @@ def score_blocks(entry: Entry) -> list[Block]:
 
     seeds, folds = tested["seed"].nunique(), tested["fold"].nunique()
     blocks += [
-        table(f"Test set: {tested['slide_id'].nunique():,} samples of {patients:,} patients", "test"),
+        table(f"Test set: {tested['slide_id'].nunique():,} {rows} of {patients:,} {groups}", "test"),
         Text(
-            "Intervals are 95% bootstrap intervals over patients, and leave out the variance of pretraining."
+            f"Intervals are 95% bootstrap intervals over {groups}, and leave out the variance of pretraining."
             + f" Figures are means over {seeds} seeds." * (seeds > 1)
             + f" The {folds} folds are pooled." * (folds > 1)
             + " Models are in the order of their validation AUC." * (len(models) > 1)
         ),
         Row([*_roc(tested), *_confusions(entry, models[:1])]),
     ]
-    by_class = [
+    by_class: list[list[Cell | str]] = [
         [model, label, *(figures[model, "test", f"{name}_{label}"] for name in _BY_CLASS)]
         for model in models
         for label in classes_of(predictions)
     ]
     more: list[Block] = [
-        table("Test set, by patient", "test", "patient_"),
+        table(f"Test set, by {groups[:-1]}", "test", "patient_"),
         table("Validation set", "val"),
         Table(
             "Test set, each class against the rest", ["Model", "Class", *_BY_CLASS.values()], by_class, text_columns=2
@@ -103,7 +105,7 @@ def score_blocks(entry: Entry) -> list[Block]:
         )
     if (search := entry.table("search.csv")) is not None:
         more += [Heading("Search"), text_table("Trials, judged on validation", search)]
-    return [*blocks, Fold("By patient, by class, validation and comparisons", more)]
+    return [*blocks, Fold(f"By {groups[:-1]}, by class, validation and comparisons", more)]
 
 
 def comparison_blocks(entry: Entry) -> list[Block]:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from wisemae_ray.reporting.blocks import Block, Card, Gallery, Heading, Text, colour_scale, jpeg_uri
-from wisemae_ray.reporting.heatmaps import ENERGY_COLOURS, draw_heatmap, draw_selection, palette
+from wisemae_ray.reporting.heatmaps import ENERGY_COLOURS, palette, selection_panels
 from wisemae_ray.reporting.inventory import Inventory
 from wisemae_ray.reporting.slide_sets import SlideSet
 
@@ -62,15 +62,6 @@ def selection_blocks(inventory: Inventory) -> list[Block]:
         colour_scale("low energy", "high", palette(ENERGY_COLOURS)),
         gallery,
         *_extremes(slide_set, facts[slides["status"] == "ok"]),
-    ]
-
-
-def selection_panels(thumbnail: np.ndarray, extent_px: tuple[int, int], regions: pd.DataFrame) -> list[np.ndarray]:
-    """Return the energy map and the selection."""
-    coords, size_px = regions[["x", "y"]].to_numpy(), int(regions["size"].iloc[0]) if len(regions) else 1
-    return [
-        draw_heatmap(thumbnail, extent_px, coords, size_px, regions["energy"], ENERGY_COLOURS),
-        draw_selection(thumbnail, extent_px, coords[regions["selected"].to_numpy(bool)], size_px),
     ]
 
 

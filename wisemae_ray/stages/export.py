@@ -99,7 +99,7 @@ def _to_clam(out: UPath, features: Mapping[int, FeatureSet], splits: pd.DataFram
     bags = [[found.key, digest(found.fingerprints)] for _, found in sorted(features.items())]
     result = Result(out, "exports", "clam", {"version": ALGORITHM_VERSION, "features": bags})
     by_fold = len({found.key for found in features.values()}) > 1
-    writers = {}
+    writers: dict[UPath, Callable[[], None]] = {}
     for fold, found in features.items():
         folder = result.folder / f"fold_{fold}" if by_fold else result.folder
         writers |= {

@@ -1,0 +1,19 @@
+import shutil
+
+import pytest
+
+from tests.reporting.workspaces import write_workspace
+from wisemae_ray.workspace.files import as_path
+
+
+@pytest.fixture(scope="session")
+def written(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("workspace")
+    write_workspace(as_path(scratch / "runs"), scratch)
+    return scratch / "runs"
+
+
+@pytest.fixture
+def out(written, tmp_path):
+    """A copy of the workspace, to change at will."""
+    return as_path(shutil.copytree(written, tmp_path / "runs"))

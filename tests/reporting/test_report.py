@@ -1,0 +1,154 @@
+import base64
+import html
+import re
+import shutil
+import subprocess
+import sys
+
+import cv2
+import numpy as np
+import pytest
+
+from tests.reporting.workspaces import AWKWARD_ID, CLASSES, REDS, VALUES, write_workspace
+from wisemae_ray.errors import InputError
+from wisemae_ray.reporting.attention_section import attention_blocks
+from wisemae_ray.reporting.blocks import Gallery
+from wisemae_ray.reporting.inventory import take_inventory
+from wisemae_ray.reporting.selection_section import selection_blocks
+from wisemae_ray.stages.report import write_report
+from wisemae_ray.workspace.files import as_path, read_table, write_table
+
+BROWSER_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+def words(out):
+    page = re.sub(r"<(style|script)>.*?</\1>|<[^>]*>", " ", write_report(out).read_text("utf-8"), flags=re.DOTALL)
+    return " ".join(html.unescape(page).split())
+
+
+def reds_of(sources):
+    images = [
+        cv2.imdecode(np.frombuffer(base64.b64decode(source.split(",")[1]), np.uint8), cv2.IMREAD_COLOR_RGB)
+        for source in sources
+    ]
+    return [image[..., 0].mean() for image in images]
+
+
+def test_the_page_leads_with_the_model_that_validation_chose_and_gives_its_warnings(out):
+    text = words(out)
+
+    assert "Test AUC, wavelet=haar / wise 0.750" in text
+    assert "Test accuracy, wavelet=haar / wise 0.875" in text
+    assert "The site alone gives the class of 100% of patients, against 50%" in text
+    assert "pretrained on, which flatters these scores: 2." in text
+    assert "broken failed The file is cut short." in text
+    assert "Wrong: 1 of 8 test slides 0009" in text
+    assert "wavelet=haar wise 0.900 0.800 to 0.950" in text
+    assert "damaged" not in text
+
+
+def test_close_ups_are_the_slides_pixels_in_the_order_of_their_values(out):
+    inventory, highest_first = take_inventory(out), REDS[np.argsort(-VALUES)]
+
+    attended = next(block for block in attention_blocks(inventory) if isinstance(block, Gallery)).cards[0]
+    (_, highest), (_, lowest) = selection_blocks(inventory)[-1].cards[0].strips
+
+    assert reds_of(attended.strips[0][1]) == pytest.approx(highest_first[:4], abs=3)
+    assert reds_of([*highest, *lowest[::-1]]) == pytest.approx(highest_first, abs=3)
+
+
+def test_a_slide_that_was_replaced_gives_no_close_ups(out):
+    for manifest in out.glob("*/*/manifest.csv"):
+        write_table(manifest, read_table(manifest).assign(fingerprint="another"))
+    text = words(out)
+    assert "Wrong: 1 of 8" in text
+    assert "Most attended tiles" not in text
+    assert "Highest energy" not in text
+
+
+def test_an_unchanged_workspace_is_not_drawn_again_and_a_changed_one_is(out):
+    written_at = write_report(out).stat().st_mtime_ns
+    write_table(out / "cohort.csv", cohort := read_table(out / "cohort.csv"))
+    again = (
+        "import sys; from wisemae_ray.stages.report import write_report; from upath import UPath;"
+        "write_report(UPath(sys.argv[1])); print(sorted({'matplotlib', 'cv2', 'jinja2', 'scipy'} & set(sys.modules)))"
+    )
+
+    assert subprocess.check_output([sys.executable, "-c", again, str(out)], text=True) == "[]\n"
+    assert (out / "report.html").stat().st_mtime_ns == written_at
+    write_table(out / "cohort.csv", cohort.assign(site="east"))
+    assert "east" in words(out)
+
+
+def test_a_half_done_workspace_shows_what_there_is(out):
+    for pattern in (
+        "cohort.csv",
+        "latest.json",
+        "*/*/manifest.csv",
+        "*/*/metrics.csv",
+        "*/*/results.csv",
+        "*/*/model/*",
+    ):
+        for path in out.glob(pattern):
+            path.unlink()
+
+    text = words(out)
+
+    assert "192 tiles from 24 slides so far" in text
+    assert "3,000 steps" in text
+    assert "Still running, or stopped before the end: " in text
+    assert "AUC" not in text
+    assert "damaged" not in text
+
+
+@pytest.mark.parametrize("pattern", ["mil/*/*.csv", "*/*/settings.json", "*/*/thumbnails/*", "*/*/*/*.parquet"])
+def test_damaged_files_are_named_and_the_rest_still_shows(out, pattern):
+    for path in out.glob(pattern):
+        path.write_bytes(b"")
+    text = words(out)
+    assert "damaged" in text
+    assert "3,000 steps" in text
+
+
+def test_a_folder_that_is_no_workspace_is_refused(tmp_path):
+    with pytest.raises(InputError, match="holds no results"):
+        write_report(as_path(tmp_path / "typo"))
+
+
+def test_a_workspace_in_a_bucket(s3_bucket, tmp_path):
+    out = as_path(f"{s3_bucket}/runs")
+    write_workspace(out, tmp_path, slides=12)
+
+    text = words(out)
+
+    assert "Wrong: 1 of 4 test slides" in text
+    assert "damaged" not in text
+    before = (out / "report.html").stat().st_mtime
+    assert write_report(out).stat().st_mtime == before
+
+
+def test_in_a_browser_names_stay_text_pictures_load_and_nothing_is_fetched(out):
+    playwright = pytest.importorskip("playwright.sync_api")
+    chromium = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
+    with (
+        playwright.sync_playwright() as driver,
+        driver.chromium.launch(executable_path=chromium, args=BROWSER_FLAGS) as browser,
+    ):
+        page, requests = browser.new_page(viewport={"width": 400, "height": 800}), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(f"file://{write_report(out)}")
+
+        page.evaluate("Promise.all([...document.images].map(image => (image.loading = 'eager', image.decode())))")
+        assert page.title() == "runs · WISE-MAE report"
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
+        assert all(label in page.inner_text("#cohort") for label in CLASSES)
+        page.fill("input", "ONERROR test")
+        assert page.locator(".searchable .card:not([hidden]) b").all_text_contents() == [AWKWARD_ID]
+        assert [url for url in requests if not url.startswith("data:")] == [page.url]
