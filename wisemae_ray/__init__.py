@@ -1,1 +1,44 @@
-"""WISE-MAE for whole-slide images."""
+"""WISE-MAE for whole-slide images. Importing this package loads neither torch nor Ray."""
+
+from wisemae_ray.api import (
+    clean,
+    demo,
+    embed,
+    export,
+    finetune,
+    inspect,
+    mil,
+    predict,
+    pretrain,
+    probe,
+    report,
+    run,
+    shutdown,
+    sweep,
+    tiles,
+)
+from wisemae_ray.config.loading import load_config
+from wisemae_ray.config.root import Config
+from wisemae_ray.errors import InputError, SlideError
+
+__all__ = [
+    "Config",
+    "InputError",
+    "SlideError",
+    "clean",
+    "demo",
+    "embed",
+    "export",
+    "finetune",
+    "inspect",
+    "load_config",
+    "mil",
+    "predict",
+    "pretrain",
+    "probe",
+    "report",
+    "run",
+    "shutdown",
+    "sweep",
+    "tiles",
+]

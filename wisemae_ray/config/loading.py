@@ -123,14 +123,33 @@ def _interpret(name: str, value: Any) -> Any:
         if setting.accepts(dict) or (setting.takes_many and text.startswith("[") and text.endswith("]")):
             value = _parse_yaml(text, name) or ({} if setting.accepts(dict) else [])
         elif setting.takes_many and not setting.accepts(str):
-            value = re.split(r"[\s,:]+", text)
+            value = re.split(r"[\s,:]+" if setting.accepts(tuple) else r"\s*,\s*", text)
     if name == "sweep.grid":
-        return {key: item if isinstance(item, list | tuple) else [item] for key, item in flatten(value)}
+        return _choices(value, "")
+    if name == "mil.search":
+        return _choices(value, "mil.")
     if name == "sweep.variants" and isinstance(value, Mapping):
-        return {str(key): dict(flatten(item)) for key, item in value.items()}
+        return {str(key): {part: _typed(part, item) for part, item in flatten(tree)} for key, tree in value.items()}
     if setting.accepts(str):
         return [_path_text(item) for item in value] if isinstance(value, list | tuple) else _path_text(value)
     return value
+
+
+def _choices(tree: Any, section: str) -> dict[str, list[Any]]:
+    """Read the values to try for each of some settings."""
+    return {
+        name.removeprefix(section): [
+            _typed(name, item) for item in (items if isinstance(items, list | tuple) else [items])
+        ]
+        for name, items in flatten(tree, section)
+    }
+
+
+def _typed(name: str, value: Any) -> Any:
+    try:
+        return pydantic.TypeAdapter(settings_tree()[name].hint).validate_python(_interpret(name, value))
+    except pydantic.ValidationError as error:
+        raise InputError(f"{name} cannot be {value!r}. {error.errors()[0]['msg']}.") from None
 
 
 def _path_text(value: Any) -> Any:

@@ -45,6 +45,8 @@ class Config:
     """The model folder that predict uses."""
     to: Literal["clam", "qupath"] | None = None
     """The tool that export writes files for."""
+    delete: list[str] = field(default_factory=list)
+    """The results that clean deletes, each as KIND/KEY."""
     seed: int = 0
     """Seed of selection, pretraining and the classifiers."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -16,7 +16,18 @@ from upath import UPath
 from wisemae_ray.errors import InputError
 
 PARTIAL_SUFFIX = ".partial"
-TEXT_COLUMNS = ("slide_id", "patient", "site", "label", "prediction", "path", "reason", "fingerprint", "variant")
+TEXT_COLUMNS = (
+    "slide_id",
+    "patient",
+    "site",
+    "label",
+    "prediction",
+    "path",
+    "reason",
+    "fingerprint",
+    "variant",
+    "content",
+)
 
 # A spreadsheet runs a cell that starts like this as a formula. A leading quote keeps it text.
 _FORMULA_START = r"'*[=+\-@\t\r]"
@@ -35,7 +46,7 @@ def as_path(location: str | os.PathLike[str] | UPath) -> UPath:
         path = UPath(text, use_listings_cache=False)
         _ = path.fs
     except (ImportError, ValueError) as error:
-        raise InputError(f"{text}: {error}. For s3:// and gs://, install the project's [cloud] extra.") from error
+        raise InputError(f"{text}: {error}. s3:// needs the package s3fs, and gs:// needs gcsfs.") from error
     return path
 
 
@@ -118,7 +129,6 @@ def read_table(path: UPath) -> pd.DataFrame:
             dtype=dict.fromkeys(TEXT_COLUMNS, str),
             keep_default_na=False,
             na_values=[""],
-            float_precision="round_trip",
         )
     return _edit_text(table, _ADDED_QUOTE, "")
 

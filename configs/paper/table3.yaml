@@ -1,0 +1,20 @@
+# Table 3: transfer from TCGA-NSCLC (--pretrain.slides) to NCT-CRC's tiles (--tile_folder, --test_folder).
+sweep:
+  score_by: [probe]
+  variants:
+    vit-random:
+      encoder: random:vit_base_patch16_224
+    vit-imagenet:
+      encoder: vit_base_patch16_224.augreg_in1k
+    resnet50-random:
+      encoder: random:resnet50
+    resnet50-imagenet:
+      encoder: resnet50.tv_in1k
+    mae:
+      tiles.strategy: random
+    gcmae:
+      tiles.strategy: random
+      pretrain: {objective: gcmae, mask_ratio: 0.5, norm_pix: true, decoder_depth: 8}
+    wise-mae: {}
+    wise-mae-contrastive:
+      pretrain.objective: contrastive

@@ -1,0 +1,122 @@
+"""The commands as Python functions.
+
+Each takes any number of YAML files, mappings and Configs, then keywords, and the last word wins:
+
+    wisemae_ray.run("configs/cpu.yaml", slides="slides", labels="labels.csv", mil={"seeds": 5})
+
+Bad input raises InputError. Slides that fail are logged, and listed in the result's manifest.csv.
+Ray stays up between calls, until the process ends or `shutdown` is called.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from wisemae_ray.config.loading import ConfigSource, load_config
+
+if TYPE_CHECKING:
+    from upath import UPath
+
+    from wisemae_ray.stages.commands import Outcome
+
+COMMANDS = (
+    *("demo", "inspect", "tiles", "pretrain", "embed", "mil", "probe", "finetune"),
+    *("sweep", "run", "report", "predict", "export", "clean"),
+)
+PRINTING_COMMANDS = ("inspect", "clean")
+
+
+def execute(command: str, *config: ConfigSource, **settings: Any) -> Outcome:
+    """Run a command by name, and return its result's path together with the slides that failed."""
+    presets = [Path(__file__).parent / "config" / "demo.yaml"] if command == "demo" else []
+    loaded = load_config(*presets, *config, **settings)
+
+    from wisemae_ray.stages import commands
+
+    return commands.execute(command, loaded)
+
+
+def demo(*config: ConfigSource, **settings: Any) -> UPath:
+    """Draw a small synthetic cohort, and run the whole job on it."""
+    return execute("demo", *config, **settings).path
+
+
+def inspect(*config: ConfigSource, **settings: Any) -> str:
+    """Check slides and labels, and show the plan. It writes nothing."""
+    loaded = load_config(*config, **settings)
+
+    from wisemae_ray.stages.inspection import describe_plan
+
+    return describe_plan(loaded)
+
+
+def tiles(*config: ConfigSource, **settings: Any) -> UPath:
+    """Rank tissue by wavelet energy, and cut the best regions into tiles."""
+    return execute("tiles", *config, **settings).path
+
+
+def pretrain(*config: ConfigSource, **settings: Any) -> UPath:
+    """Pretrain a masked autoencoder on the tiles of all but the test patients."""
+    return execute("pretrain", *config, **settings).path
+
+
+def embed(*config: ConfigSource, **settings: Any) -> UPath:
+    """Turn each slide into a bag of features."""
+    return execute("embed", *config, **settings).path
+
+
+def mil(*config: ConfigSource, **settings: Any) -> UPath:
+    """Train and evaluate slide classifiers."""
+    return execute("mil", *config, **settings).path
+
+
+def probe(*config: ConfigSource, **settings: Any) -> UPath:
+    """Judge an encoder by a linear probe, on slides or on a folder of tiles."""
+    return execute("probe", *config, **settings).path
+
+
+def finetune(*config: ConfigSource, **settings: Any) -> UPath:
+    """Judge an encoder by fine-tuning it, on slides or on a folder of tiles."""
+    return execute("finetune", *config, **settings).path
+
+
+def sweep(*config: ConfigSource, **settings: Any) -> UPath:
+    """Vary any settings, and rank the variants on validation."""
+    return execute("sweep", *config, **settings).path
+
+
+def run(*config: ConfigSource, **settings: Any) -> UPath:
+    """Do the whole job: mil, then report."""
+    return execute("run", *config, **settings).path
+
+
+def report(*config: ConfigSource, **settings: Any) -> UPath:
+    """Write one HTML page of what the workspace holds."""
+    return execute("report", *config, **settings).path
+
+
+def predict(*config: ConfigSource, **settings: Any) -> UPath:
+    """Give probabilities and heatmaps for new slides, from a model folder."""
+    return execute("predict", *config, **settings).path
+
+
+def export(*config: ConfigSource, **settings: Any) -> UPath:
+    """Write files for CLAM or QuPath."""
+    return execute("export", *config, **settings).path
+
+
+def clean(*config: ConfigSource, **settings: Any) -> str:
+    """Show what each result takes on disk, and delete those named by --delete."""
+    loaded = load_config(*config, **settings)
+
+    from wisemae_ray.stages.clean import clean_workspace
+
+    return clean_workspace(loaded)
+
+
+def shutdown() -> None:
+    """Stop the Ray that these functions started."""
+    from wisemae_ray.stages.cluster import disconnect
+
+    disconnect()

@@ -1,0 +1,93 @@
+"""The `wisemae` command. It imports little until the settings are read, so that help and mistakes are quick."""
+
+import argparse
+import inspect
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any, NoReturn
+
+from wisemae_ray import api
+from wisemae_ray.config.help import describe_settings
+from wisemae_ray.config.loading import settings_tree, unknown_setting
+from wisemae_ray.errors import InputError
+
+DONE, FAILED, BAD_INPUT, SLIDES_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `wisemae --help`.")
+
+    def format_help(self) -> str:
+        commands = [
+            f"  {name:<10}{inspect.cleandoc(getattr(api, name).__doc__).splitlines()[0]}" for name in api.COMMANDS
+        ]
+        return "\n".join(
+            [
+                "usage: wisemae COMMAND [--config FILE.yaml]... [--section.setting VALUE]...\n",
+                "commands (each first does the upstream work that it lacks):",
+                *commands,
+                "\nsettings (flags win over files, and later files over earlier ones):",
+                describe_settings(),
+                "\nexit status: 0 done; 2 bad settings or inputs; 3 done, but some slides failed; 1 anything else\n",
+            ]
+        )
+
+
+def _parse(arguments: Sequence[str]) -> tuple[str, list[str], dict[str, Any]]:
+    parser = _Parser(prog="wisemae", allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    parser.add_argument("command", choices=api.COMMANDS)
+    parser.add_argument("--version", action="version", version=metadata.version("wisemae_ray"))
+    parser.add_argument("--config", action="append", default=[])
+    for name, setting in settings_tree().items():
+        options: dict[str, Any] = {}
+        if setting.takes_many:
+            options = {"nargs": "+", "action": "extend" if setting.accepts(str) else "store"}
+        elif setting.accepts(bool):
+            options = {"nargs": "?", "const": "true"}
+        parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), dest=name, **options)
+    parsed, unknown = parser.parse_known_args(arguments or ["--help"])
+    if unknown:
+        if unknown[0].startswith("--"):
+            raise unknown_setting(unknown[0][2:].partition("=")[0])
+        parser.error(f"{unknown[0]} follows no setting")
+    flags = vars(parsed)
+    command, files = flags.pop("command"), flags.pop("config")
+    return command, files, {name: _one_or_many(value) for name, value in flags.items()}
+
+
+def _one_or_many(value: str | list[str]) -> str | list[str]:
+    """Leave a lone value as text, which may itself spell a list."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _run(arguments: Sequence[str]) -> int:
+    command, files, flags = _parse(arguments)
+    if command in api.PRINTING_COMMANDS:
+        print(getattr(api, command)(*files, flags))
+        return DONE
+    outcome = api.execute(command, *files, flags)
+    print(outcome.path, flush=True)
+    return FAILED if outcome.failed_variants else SLIDES_FAILED if outcome.failed_slides else DONE
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return _run(sys.argv[1:] if arguments is None else arguments)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print("Stopped. Finished work is kept, and the same command goes on from there.", file=sys.stderr)
+        return INTERRUPTED
+    except (OSError, RuntimeError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return FAILED
+    finally:
+        if cluster := sys.modules.get("wisemae_ray.stages.cluster"):
+            # A second Ctrl-C must not leave Ray half stopped.
+            handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+            cluster.disconnect()
+            signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,43 @@
+"""`clean`: what each result takes on disk. It deletes only the results that it is told to."""
+
+from collections import Counter
+
+from rich.filesize import decimal
+
+from wisemae_ray.config.root import Config
+from wisemae_ray.console import log, some
+from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.files import as_path, file_sizes, read_json
+
+# Splits are not among these: without them, a test patient could become a training patient.
+_KINDS = ("tiles", "encoders", "features", "mil", "probes", "finetunes", "sweeps", "predictions", "exports")
+
+
+def clean_workspace(config: Config) -> str:
+    out = as_path(config.out)
+    sizes: Counter[str] = Counter()
+    for kind in _KINDS:
+        for name, size in file_sizes(out / kind).items():
+            if "/" in name:
+                sizes[f"{kind}/{name.partition('/')[0]}"] += size
+    if not sizes:
+        raise InputError(f"{out} holds no results. Give a workspace with --out.")
+
+    doomed = [
+        name.removeprefix(f"{out}/").removeprefix(f"{config.out.rstrip('/')}/").rstrip("/") for name in config.delete
+    ]
+    if unknown := [name for name in doomed if name not in sizes]:
+        raise InputError(
+            f"{out} has no result {some(unknown)}, so nothing was deleted. Name each as `wisemae clean` lists it."
+        )
+    for name in dict.fromkeys(doomed):
+        out.fs.rm((out / name).path, recursive=True)
+        log.info("Deleted %s (%s)", name, decimal(sizes.pop(name)))
+
+    latest = read_json(out / "latest.json") if (out / "latest.json").exists() else {}
+    in_use = {f"{kind}/{key}" for kind, keys in latest.items() for key in keys}
+    lines = [
+        f"{decimal(size):>10}  {name}{'  (used by the last command)' if name in in_use else ''}"
+        for name, size in sizes.most_common()
+    ]
+    return "\n".join([*lines, f"{decimal(sizes.total()):>10}  in all. Delete results with --delete KIND/KEY ..."])

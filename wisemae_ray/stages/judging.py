@@ -1,0 +1,57 @@
+"""The last layer: judge studies by classifiers, a probe or fine-tuning."""
+
+from collections.abc import Sequence
+
+from upath import UPath
+
+from wisemae_ray.cohort.splits import check_trainable
+from wisemae_ray.errors import InputError
+from wisemae_ray.stages.mil import MilJob, classify
+from wisemae_ray.stages.pipeline import check_supplied_encoder, prepare_features
+from wisemae_ray.stages.study import Study, each
+
+
+def judge(studies: Sequence[Study], how: str) -> dict[Study, UPath]:
+    """Return the result of each study that did not fail. The others keep their error."""
+    each(studies, lambda study: check_judgeable(study, how))
+    each(studies, check_supplied_encoder)
+    each(studies, lambda study: study.keep_splits())
+    if how == "mil":
+        prepare_features(studies, for_classifiers=True)
+        each(studies, _check_enough_is_left)
+        ready = [study for study in studies if not study.error]
+        outcomes = classify([mil_job(study) for study in ready])
+    else:
+        from wisemae_ray.stages.finetune import finetune_all
+        from wisemae_ray.stages.probe import probe_all
+
+        ready = [study for study in studies if not study.error]
+        outcomes = (probe_all if how == "probe" else finetune_all)(ready)
+    results = {}
+    for study, outcome in zip(ready, outcomes, strict=True):
+        if isinstance(outcome, Exception):
+            study.error = outcome
+        else:
+            results[study] = outcome
+    return results
+
+
+def check_judgeable(study: Study, how: str) -> None:
+    config = study.config
+    if how == "mil" and config.tile_folder:
+        raise InputError("Slide classifiers need slides, not --tile_folder. Judge tiles with `probe` or `finetune`.")
+    if how == "mil" and config.features and config.mil.levels > 1:
+        raise InputError("hagmil needs features at three magnifications. Give --slides in place of --features.")
+    check_trainable(study.splits)
+
+
+def mil_job(study: Study) -> MilJob:
+    return MilJob(config=study.config, splits=study.labelled_splits(), features=study.features, remarks=study.remarks())
+
+
+def _check_enough_is_left(study: Study) -> None:
+    try:
+        check_trainable(study.labelled_splits())
+    except InputError as error:
+        lost = f"{len(study.failed)} slides failed and {len(study.empty)} are empty, which leaves too few."
+        raise InputError(f"{lost} {error}") from None

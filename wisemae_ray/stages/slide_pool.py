@@ -1,0 +1,194 @@
+"""Run a stage over slides with a Ray Data actor pool, skipping those that are finished."""
+
+import gc
+import json
+import logging
+import math
+import pickle
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from wisemae_ray.config.root import Config
+from wisemae_ray.console import log, progress
+from wisemae_ray.errors import InputError
+from wisemae_ray.selection.annotations import annotation_digest
+from wisemae_ray.slides.geometry import Geometry
+from wisemae_ray.slides.survey import SlideSource
+from wisemae_ray.stages.cluster import Hardware, connect
+from wisemae_ray.stages.slide_worker import SlideWork, SlideWorker
+from wisemae_ray.workspace.keys import Result, digest
+from wisemae_ray.workspace.ledger import SlideRecord, finished_records, parse_record, write_manifest
+
+# Ray Data spends about 0.15 s on a task, so small slides travel together.
+_PIXELS_IN_A_TASK = 400e6
+_MOST_SLIDES_IN_A_TASK = 256
+# A cluster's size is not known beforehand. Actors that do not fit wait, which is what makes it grow.
+_MOST_CLUSTER_ACTORS = {"cpu": 256, "cuda": 64}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolShape:
+    """How a stage uses a node."""
+
+    wants_gpu: bool
+    actors_per_gpu: int
+    most_actors_per_node: int  # On CPU. Fewer actors get more threads each.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlideJob:
+    config: Config
+    result: Result
+    sources: Mapping[str, SlideSource]
+    work: SlideWork
+    shape: PoolShape
+
+    def fingerprints(self) -> dict[str, str]:
+        return {
+            slide_id: digest([source.fingerprint, areas]) if areas else source.fingerprint
+            for slide_id, source in self.sources.items()
+            for areas in [annotation_digest(self.config.tiles, slide_id)]
+        }
+
+    def finished(self) -> dict[str, SlideRecord]:
+        return finished_records(self.result.folder, self.fingerprints())
+
+
+def process_slides(job: SlideJob, before_work: Callable[[list[SlideSource]], None]) -> dict[str, SlideRecord]:
+    """Bring every slide to ok, empty or failed, and write the manifest. With no work, Ray is not started.
+
+    `before_work` sees the slides that are left to do, and may refuse them.
+    """
+    fingerprints = job.fingerprints()
+    records = finished_records(job.result.folder, fingerprints)
+    pending = []
+    for slide_id, source in job.sources.items():
+        if source.problem:
+            records[slide_id] = SlideRecord(
+                slide_id=slide_id, fingerprint=fingerprints[slide_id], status="failed", reason=source.problem
+            )
+        elif slide_id not in records:
+            pending.append(source)
+    if pending:
+        check_resolution(job.config, job.sources)
+        before_work(pending)
+        hardware = connect(job.config, job.shape.wants_gpu)
+        with job.result.working(), progress(job.result.kind, len(pending), "slides") as advance:
+            tiles = 0
+            for record in _run_pool(job, pending, fingerprints, hardware):
+                records[record.slide_id] = record
+                tiles += record.tiles
+                advance(note=f"{tiles:,} tiles")
+    job.result.begin()
+    write_manifest(job.result.folder, records.values(), {key: source.path for key, source in job.sources.items()})
+    counts = {
+        status: sum(record.status == status for record in records.values()) for status in ("ok", "empty", "failed")
+    }
+    log.info(
+        "%s: %s tiles from %s slides (%s empty, %s failed, %s already done)",
+        job.result.kind,
+        f"{sum(record.tiles for record in records.values()):,}",
+        counts["ok"],
+        counts["empty"],
+        counts["failed"],
+        sum(not source.problem for source in job.sources.values()) - len(pending),
+    )
+    return records
+
+
+def check_resolution(config: Config, sources: Mapping[str, SlideSource]) -> None:
+    """Refuse to enlarge most of a cohort: that costs four times the work and adds no detail."""
+    scales = [source.mpp for source in sources.values() if source.mpp and not source.problem]
+    coarse = sorted(mpp for mpp in scales if Geometry.of(mpp, config.tiles).enlarged)
+    if 2 * len(coarse) > len(scales) and not config.tiles.enlarge:
+        usual = coarse[len(coarse) // 2]
+        raise InputError(
+            f"{len(coarse)} of {len(scales)} slides are scanned at about {usual:.3g} µm per pixel, and would be enlarged "
+            f"to {config.tiles.mpp:g}. Work at their own scale with --tiles.mpp {2.0 ** round(math.log2(usual)):g} "
+            "(an encoder of ours keeps the scale that it was trained at), or go on with --tiles.enlarge true."
+        )
+
+
+def _run_pool(
+    job: SlideJob, pending: Sequence[SlideSource], fingerprints: Mapping[str, str], hardware: Hardware
+) -> Iterator[SlideRecord]:
+    import ray.data
+
+    _configure_ray_data()
+    on_gpu = hardware.device == "cuda"
+    per_node = hardware.node_gpus * job.shape.actors_per_gpu if on_gpu else job.shape.most_actors_per_node
+    per_node = min(per_node, hardware.node_cpus)
+    room = per_node if hardware.embedded else _MOST_CLUSTER_ACTORS[hardware.device]
+    actors = min(room, job.config.workers or room, len(pending))
+    cpus = hardware.node_cpus // min(per_node, actors)
+
+    # A slide that is a large share of all the work gets that share of the threads, so that no core idles at the end.
+    all_pixels = sum(map(_pixels, pending))
+    rows = []
+    for task in _group(pending, min(actors, hardware.cpus)):
+        shares = [math.ceil(hardware.cpus * _pixels(source) / all_pixels) for source in task]
+        slides = [
+            (source, fingerprints[source.slide_id], min(max(share, cpus), hardware.node_cpus))
+            for source, share in zip(task, shares, strict=True)
+        ]
+        rows.append({"task": pickle.dumps(slides).hex()})
+
+    answers = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
+        SlideWorker,
+        fn_constructor_args=(
+            job.work,
+            job.result.folder,
+            uuid.uuid4().hex,
+            hardware.device,
+            cpus,
+            job.config.tiles.stall_timeout_s,
+        ),
+        batch_size=None,
+        # With two tasks in flight, a slide would wait behind a long one.
+        compute=ray.data.ActorPoolStrategy(size=min(actors, len(rows)), max_tasks_in_flight_per_actor=1),
+        num_cpus=cpus,
+        num_gpus=1 / job.shape.actors_per_gpu if on_gpu else 0,
+    )
+    try:
+        for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):
+            for answer in map(json.loads, batch["answer"]):
+                if "error" in answer:
+                    raise (InputError if answer["is_input_error"] else RuntimeError)(answer["error"])
+                yield from filter(None, (parse_record(json.dumps(record)) for record in answer["records"]))
+    finally:
+        # Actors keep their CPUs until the dataset is collected.
+        del answers
+        gc.collect()
+
+
+def _pixels(source: SlideSource) -> float:
+    # A remote slide's size may be unknown until it is fetched: take it for a large one.
+    return (source.width_px or 0) * (source.height_px or 0) or _PIXELS_IN_A_TASK
+
+
+def _group(sources: Sequence[SlideSource], actors: int) -> Iterator[list[SlideSource]]:
+    """Yield tasks, largest slides first, with several for each actor so that they end together."""
+    most_pixels = min(_PIXELS_IN_A_TASK, sum(map(_pixels, sources)) / (8 * actors))
+    task: list[SlideSource] = []
+    pixels = 0.0
+    for source in sorted(sources, key=_pixels, reverse=True):
+        task.append(source)
+        pixels += _pixels(source)
+        if pixels >= most_pixels or len(task) == _MOST_SLIDES_IN_A_TASK:
+            yield task
+            task, pixels = [], 0.0
+    if task:
+        yield task
+
+
+def _configure_ray_data() -> None:
+    import ray.data
+
+    context: Any = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    # The workers have their own watchdog, and waiting for an autoscaler is no fault.
+    context.execution_no_progress_timeout_s = -1
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)

@@ -1,0 +1,121 @@
+"""The Ray Data actor that takes slides one at a time, so that a bad one fails alone."""
+
+import errno
+import faulthandler
+import json
+import pickle
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any, Protocol
+
+import numpy as np
+from upath import UPath
+
+from wisemae_ray.errors import InputError, SlideError
+from wisemae_ray.slides.survey import SlideSource
+from wisemae_ray.stages.cluster import unreachable_workspace
+from wisemae_ray.workspace.ledger import SlideOutcome, SlideRecord, read_record, write_record
+
+MAX_ATTEMPTS = 3
+_NOT_THE_SLIDES_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+
+
+class SlideWork(Protocol):
+    """What a stage does to each slide. It is pickled, so it loads anything large on first use."""
+
+    def outputs(self, slide_id: str) -> list[str]:
+        """Name the files that a slide may get, within the result's folder."""
+
+    def prepare(self, device: str, threads: int) -> None:
+        """Load what all slides need. A failure here ends the stage."""
+
+    def __call__(
+        self, source: SlideSource, folder: UPath, threads: int, heartbeat: Callable[[], None]
+    ) -> SlideOutcome: ...
+
+
+class SlideWorker:
+    def __init__(
+        self, work: SlideWork, folder: UPath, run: str, device: str, threads: int, stall_timeout_s: float
+    ) -> None:
+        self.work, self.folder, self.run = work, folder, run
+        self.device, self.threads, self.stall_timeout_s = device, threads, stall_timeout_s
+        self.is_prepared = False
+        self.armed_at = 0.0
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Answer a pickled list of (source, fingerprint, threads) with records, or with what ends the stage."""
+        answer: dict[str, Any] = {"records": []}
+        try:
+            self._prepare()
+            for task in batch["task"]:
+                answer["records"] += [asdict(self._process(*slide)) for slide in pickle.loads(bytes.fromhex(task))]
+        except Exception as error:  # Raised inside Ray Data, it would reach the user under pages of Ray's own.
+            answer |= {"error": _describe(error), "is_input_error": isinstance(error, InputError)}
+        return {"answer": np.array([json.dumps(answer)], dtype=object)}
+
+    def _prepare(self) -> None:
+        if not self.is_prepared:
+            if not (self.folder / "settings.json").exists():
+                raise unreachable_workspace(self.folder, socket.gethostname())
+            self.work.prepare(self.device, self.threads)
+            self.is_prepared = True
+
+    def _process(self, source: SlideSource, fingerprint: str, threads: int) -> SlideRecord:
+        record = read_record(self.folder, source.slide_id)
+        if record and record.fingerprint != fingerprint:  # The slide was replaced, and may now give fewer files.
+            for name in self.work.outputs(source.slide_id):
+                (self.folder / name).unlink(missing_ok=True)
+        if record is None or record.run != self.run:
+            record = SlideRecord(slide_id=source.slide_id, fingerprint=fingerprint, status="started", run=self.run)
+        elif record.status == "started":  # Ray is retrying a task whose actor died on this slide.
+            record = replace(record, reason=self._cause_of_death(source, record))
+
+        while record.status == "started":
+            if record.attempts >= MAX_ATTEMPTS:
+                record = replace(record, status="failed")
+            else:
+                record = replace(record, attempts=record.attempts + 1, started_at=time.time())
+                write_record(self.folder, record)
+                record = self._attempt(source, record, threads)
+        write_record(self.folder, record)
+        return record
+
+    def _attempt(self, source: SlideSource, record: SlideRecord, threads: int) -> SlideRecord:
+        self.armed_at = 0.0
+        self._heartbeat()
+        try:
+            outcome = self.work(source, self.folder, threads, self._heartbeat)
+        except SlideError as error:
+            return replace(record, status="failed", reason=str(error))
+        except Exception as error:  # A decoder or a network may raise anything, and it may pass.
+            if isinstance(error, InputError) or getattr(error, "errno", None) in _NOT_THE_SLIDES_FAULT:
+                raise
+            return replace(record, reason=f"{source.path}: {_describe(error)}")
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+        paths = {name: self.folder / name for name in self.work.outputs(source.slide_id)}
+        files = {name: path.stat().st_size for name, path in paths.items() if path.exists()}
+        status: Any = "ok" if outcome.tiles else "empty"
+        return replace(record, status=status, reason="" if outcome.tiles else "no tissue", outcome=outcome, files=files)
+
+    def _heartbeat(self) -> None:
+        """Put off the watchdog. It runs outside the interpreter, so it also ends a hang that holds the GIL."""
+        if time.monotonic() - self.armed_at > self.stall_timeout_s / 100:
+            self.armed_at = time.monotonic()
+            faulthandler.dump_traceback_later(self.stall_timeout_s, exit=True, file=2)
+
+    def _cause_of_death(self, source: SlideSource, record: SlideRecord) -> str:
+        cause = "crashed"
+        if time.time() - record.started_at >= self.stall_timeout_s:
+            cause = f"hung for {self.stall_timeout_s:g} s (tiles.stall_timeout_s) or crashed"
+        return (
+            f"{source.path}: the reader {cause}, in each of {MAX_ATTEMPTS} attempts. "
+            "The file may be damaged: fetch it again, or try another tiles.reader."
+        )
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,54 @@
+"""What a finished command tells the user, and leaves for the report."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+from upath import UPath
+
+from wisemae_ray.console import log
+from wisemae_ray.slides.geometry import Geometry
+from wisemae_ray.stages.study import Study
+from wisemae_ray.stages.tiles import tiles_result
+from wisemae_ray.workspace.files import as_path, read_json, read_table, write_json, write_table
+
+
+def log_metrics(folder: UPath) -> None:
+    metrics = read_table(folder / "metrics.csv")
+    shown = metrics[(metrics.split == "test") & metrics.metric.isin(["accuracy", "auc", "f1"])]
+    for model, rows in shown.groupby("model", sort=False):
+        log.info("%s, test: %s", model, ", ".join(f"{row['metric']} {interval(row)}" for _, row in rows.iterrows()))
+
+
+def interval(row: pd.Series) -> str:
+    if pd.isna(row["value"]):
+        return "undefined (the split lacks a class)"
+    return f"{row['value']:.3f} [{row['low']:.3f}, {row['high']:.3f}]"
+
+
+def record_latest(studies: Sequence[Study], results: Sequence[UPath]) -> None:
+    """Write cohort.csv and latest.json, which tell the report what the last command was about."""
+    first = studies[0]
+    write_table(first.out / "cohort.csv", cohort_table(first))
+    folders = list(results)
+    for study in studies:
+        folders += [as_path(spec) for spec in study.encoders.values() if study.pretrains]
+        folders += [study.out / "features" / level.key for levels in study.features.values() for level in levels]
+        folders += [tiles_result(study.config).folder] if study.pretrains else []
+    latest: dict[str, list[str]] = {}
+    for folder in dict.fromkeys(folders):
+        if (folder / "settings.json").exists():
+            latest.setdefault(folder.parent.name, []).append(folder.name)
+    path = first.out / "latest.json"
+    if not path.exists() or read_json(path) != latest:
+        write_json(path, latest)
+
+
+def cohort_table(study: Study) -> pd.DataFrame:
+    rows = study.cohort.slides[["slide_id", "patient", "site", "label"]]
+    scales = [study.sources[slide_id].mpp if study.sources else None for slide_id in rows.slide_id]
+    first_fold = study.splits[study.splits.fold == study.folds[0]].set_index("slide_id").split
+    return rows.assign(
+        mpp=scales,
+        enlarged=[bool(mpp and Geometry.of(mpp, study.config.tiles).enlarged) for mpp in scales],
+        split=rows.slide_id.map(first_fold),
+    )
