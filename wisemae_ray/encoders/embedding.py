@@ -1,25 +1,27 @@
 """One slide's bag of features, read straight from the slide."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
-import simplejpeg
 from upath import UPath
 
 from wisemae_ray.config.embed import EmbedSettings
 from wisemae_ray.config.tiles import TileSettings
-from wisemae_ray.encoders.loading import Encoder
+from wisemae_ray.encoders.thumbnails import write_thumbnail
 from wisemae_ray.errors import SlideError
 from wisemae_ray.selection.bags import Bag, open_bag
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.workspace.features import write_features
-from wisemae_ray.workspace.files import write_bytes
 from wisemae_ray.workspace.ledger import SlideOutcome
+
+if TYPE_CHECKING:
+    from wisemae_ray.encoders.loading import Encoder
 
 
 def embed_slide(
     source: SlideSource,
-    encoder: Encoder,
+    encoder: "Encoder",
     tiles: TileSettings,
     settings: EmbedSettings,
     folder: UPath,
@@ -29,14 +31,15 @@ def embed_slide(
     heartbeat: Callable[[], None] = lambda: None,
 ) -> SlideOutcome:
     """Write thumbnails/ID.jpg and, unless the slide is empty, ID.h5. `threads` decode while the encoder runs."""
-    with open_bag(source, tiles, bag=settings.bag, tile_px=encoder.tile_px, seed=seed, threads=threads) as bag:
-        heartbeat()
+    with open_bag(
+        source, tiles, bag=settings.bag, tile_px=encoder.tile_px, seed=seed, threads=threads, heartbeat=heartbeat
+    ) as bag:
         features = _embed_bag(source, bag, encoder, settings.dtype, heartbeat)
-        thumbnail = simplejpeg.encode_jpeg(np.ascontiguousarray(bag.thumbnail()))
-    write_bytes(folder / "thumbnails" / f"{source.slide_id}.jpg", thumbnail)
+        path = folder / f"{source.slide_id}.h5"
+        write_thumbnail(path, bag.thumbnail())
     if len(features):
         write_features(
-            folder / f"{source.slide_id}.h5",
+            path,
             features,
             bag.coords,
             slide_id=source.slide_id,
@@ -47,13 +50,17 @@ def embed_slide(
             width_px=bag.width_px,
             height_px=bag.height_px,
         )
+    return outcome_of(bag, len(features))
+
+
+def outcome_of(bag: Bag, tiles: int) -> SlideOutcome:
     return SlideOutcome(
-        tiles=len(features), mpp=bag.mpp, enlarged=bag.geometry.enlarged, width_px=bag.width_px, height_px=bag.height_px
+        tiles=tiles, mpp=bag.mpp, enlarged=bag.geometry.enlarged, width_px=bag.width_px, height_px=bag.height_px
     )
 
 
 def _embed_bag(
-    source: SlideSource, bag: Bag, encoder: Encoder, dtype: str, heartbeat: Callable[[], None]
+    source: SlideSource, bag: Bag, encoder: "Encoder", dtype: str, heartbeat: Callable[[], None]
 ) -> np.ndarray:
     features = np.empty((len(bag.coords), encoder.dim), dtype)
     done = 0

@@ -71,16 +71,20 @@ def _of_files(files: EncoderFiles, name: str, trained_on: pd.DataFrame | None) -
     return EncoderIdentity(
         spec=files.spec,
         name="wisemae" if ours else name,
-        digest=digest([files.config, _hash_file(files.weights, files.weights.fs.ukey(files.weights.path))]),
+        digest=digest([files.config, hash_file(files.weights)]),
         mpp=ours.get("mpp"),
         tile_px=ours.get("tile_px"),
         trained_on=trained_on,
     )
 
 
-@functools.cache
-def _hash_file(path: UPath, _version: str) -> str:
+def hash_file(path: UPath) -> str:
     """Hash a file once for each version of it: a sweep identifies the same encoder many times."""
+    return _hash_version(path, path.fs.ukey(path.path))
+
+
+@functools.cache
+def _hash_version(path: UPath, _version: str) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 

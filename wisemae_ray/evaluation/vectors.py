@@ -8,10 +8,11 @@ import numpy as np
 from upath import UPath
 
 from wisemae_ray.console import progress, some
+from wisemae_ray.encoders.thumbnails import read_thumbnail
 from wisemae_ray.errors import InputError
-from wisemae_ray.evaluation.colour import colour_histogram
+from wisemae_ray.evaluation.colour import bag_histogram, colour_histogram
 from wisemae_ray.evaluation.tile_images import read_tiles
-from wisemae_ray.workspace.features import read_features
+from wisemae_ray.workspace.features import read_features, read_positions
 
 if TYPE_CHECKING:
     from wisemae_ray.encoders.loading import Encoder
@@ -47,6 +48,7 @@ def mean_features(files: Mapping[str, UPath]) -> Vectors:
     means: Vectors = {}
     with ThreadPoolExecutor(_BAGS_IN_MEMORY) as pool, progress("Averaging features", len(files), "slides") as advance:
         for name, mean in zip(files, pool.map(_mean_feature, files.values()), strict=True):
+            advance()
             first = next(iter(means), None)
             if first and len(mean) != len(means[first]):
                 raise InputError(
@@ -54,10 +56,22 @@ def mean_features(files: Mapping[str, UPath]) -> Vectors:
                     "Give the files of one encoder."
                 )
             means[name] = mean
-            advance()
     return means
 
 
 def _mean_feature(path: UPath) -> np.ndarray:
     mean: np.ndarray = read_features(path).values.mean(axis=0, dtype=np.float64)
     return mean
+
+
+def slide_colours(files: Mapping[str, UPath]) -> Vectors:
+    """Return the colour histogram of each bag in a result of `embed`."""
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(files, pool.map(_slide_colour, files.values()), strict=True))
+
+
+def _slide_colour(path: UPath) -> np.ndarray:
+    coords, size_px = read_positions(path)
+    assert coords is not None and size_px
+    thumbnail, extent_px = read_thumbnail(path)
+    return bag_histogram(thumbnail, coords, size_px, extent_px)

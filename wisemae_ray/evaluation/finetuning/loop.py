@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,6 @@ from torch import Tensor
 from upath import UPath
 
 from wisemae_ray.config.finetune import FinetuneSettings
-from wisemae_ray.console import progress
 from wisemae_ray.encoders.backbone import Backbone
 from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.finetuning.batches import Batch, Batches, mix
@@ -44,8 +43,11 @@ def finetune(
     seed: int,
     device: str,
     threads: int,
-) -> Finetuned:
-    """Train `backbone`, in place, on one fold of a splits table. A run that was killed goes on from `checkpoint`."""
+) -> Generator[float, None, Finetuned]:
+    """Train `backbone`, in place, on one fold of a splits table. Yields the share of the steps that is done.
+
+    A run that was killed goes on from `checkpoint`.
+    """
     classes = sorted(set(rows["label"]))
     train, val = (
         {row.slide_id: classes.index(row.label) for row in rows[rows["split"] == split].itertuples()}
@@ -54,7 +56,7 @@ def finetune(
     with torch.random.fork_rng(devices=[device] if device != "cpu" else []):
         torch.manual_seed(seed)
         run = _Run(TileClassifier(backbone, len(classes)), store, settings, torch.device(device))
-        reached = run.fit(Batches(store, train, settings, seed), val, checkpoint, threads)
+        reached = yield from run.fit(Batches(store, train, settings, seed), val, checkpoint, threads)
     run.model.load_state_dict(reached.best_weights)
     held_out = rows[rows["split"] != "train"]
     probabilities = run.logits(held_out["slide_id"].tolist()).double().softmax(1).numpy()
@@ -72,7 +74,9 @@ class _Run:
         self.optimiser = model.optimiser(settings.layer_decay)
         self.micro_batch = settings.micro_batch or _MICRO_BATCH[device.type]
 
-    def fit(self, batches: Batches, val: dict[str, int], checkpoint: UPath, threads: int) -> Progress:
+    def fit(
+        self, batches: Batches, val: dict[str, int], checkpoint: UPath, threads: int
+    ) -> Generator[float, None, Progress]:
         reached = restore_checkpoint(checkpoint, self.model, self.optimiser)
         steps, start = self.settings.epochs * batches.per_epoch, len(reached.history) * batches.per_epoch
         peak_lr = self.settings.lr * batches.tiles_per_batch / 256
@@ -80,19 +84,18 @@ class _Run:
         workers = threads - 1 if self.device.type == "cuda" else 0
         loader = torch.utils.data.DataLoader(batches, None, sampler=range(start, steps), num_workers=workers)
         saved_at, losses = time.monotonic(), []
-        with progress("Fine-tuning", steps, "steps", start) as advance:
-            for step, batch in enumerate(loader, start):
-                losses.append(self._step(batch, peak_lr * rate_share(step, steps)))
-                advance()
-                if len(losses) < batches.per_epoch:
-                    continue
-                self._end_epoch(reached, torch.stack(losses).mean().item(), val)
-                losses.clear()
-                if reached.epochs_since_best >= self.settings.patience:
-                    break
-                if time.monotonic() - saved_at >= CHECKPOINT_EVERY_S:
-                    save_checkpoint(checkpoint, self.model, self.optimiser, reached)
-                    saved_at = time.monotonic()
+        for step, batch in enumerate(loader, start):
+            losses.append(self._step(batch, peak_lr * rate_share(step, steps)))
+            yield (step + 1) / steps
+            if len(losses) < batches.per_epoch:
+                continue
+            self._end_epoch(reached, torch.stack(losses).mean().item(), val)
+            losses.clear()
+            if reached.epochs_since_best >= self.settings.patience:
+                break
+            if time.monotonic() - saved_at >= CHECKPOINT_EVERY_S:
+                save_checkpoint(checkpoint, self.model, self.optimiser, reached)
+                saved_at = time.monotonic()
         return reached
 
     def _step(self, batch: Batch, lr: float) -> Tensor:

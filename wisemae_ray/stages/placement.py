@@ -1,0 +1,48 @@
+"""Run calls in this process where Ray would only add its start-up, and as Tune trials elsewhere."""
+
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from typing import Any
+
+from wisemae_ray.config.root import Config
+from wisemae_ray.console import progress
+from wisemae_ray.stages.cluster import connect, has_local_gpu, uses_cluster
+from wisemae_ray.stages.embedded import local_cores
+from wisemae_ray.stages.trials import fair_share, run_trials
+
+Call = Callable[[str, int], Any]  # Takes the device and a number of threads. It may be a generator, as in `run_trials`.
+
+
+def run_calls(calls: Sequence[Call], config: Config, description: str, *, wants_gpu: bool, brief: bool) -> list[Any]:
+    """Return each call's result or exception. On one machine, a lone call and `brief` ones need no Ray."""
+    if not calls:
+        return []
+    if not uses_cluster() and (brief or len(calls) == 1):
+        device = local_device(config) if wants_gpu else "cpu"
+        return [_run_here(call, device, description) for call in calls]
+    hardware = connect(config, wants_gpu)
+    resources = fair_share(hardware, len(calls), config.workers)
+    bound = [partial(call, hardware.device, max(1, int(resources["CPU"]))) for call in calls]
+    return run_trials(bound, config, description, resources)
+
+
+def local_device(config: Config) -> str:
+    return "cuda" if config.device != "cpu" and has_local_gpu() else "cpu"
+
+
+def _run_here(call: Call, device: str, description: str) -> Any:
+    try:
+        outcome = call(device, local_cores())
+        if not isinstance(outcome, Generator):
+            return outcome
+        with progress(description, 100, "%") as advance:
+            done = 0.0
+            while True:
+                try:
+                    share = next(outcome)
+                except StopIteration as end:
+                    return end.value
+                advance(100 * (share - done))
+                done = share
+    except Exception as error:
+        return error
