@@ -39,9 +39,9 @@ class NystromAttention(nn.Module):
     def _convolve(self, values: Tensor) -> Tensor:
         """Filter (tokens, dim) as a channels-last depthwise convolution, which needs no transposed copy."""
         dim = values.shape[1]
-        filters = self.filters.repeat_interleave(dim // HEADS, 0)[:, None, None]
-        image = values.contiguous()[None, None].permute(0, 3, 1, 2)
-        return F.conv2d(image, filters, padding=(0, TAPS // 2), groups=dim)[0, :, 0].T
+        filters = self.filters.repeat_interleave(dim // HEADS, 0)[:, None, :, None]
+        image = values.contiguous()[None, :, None].permute(0, 3, 1, 2)
+        return F.conv2d(image, filters, padding=(TAPS // 2, 0), groups=dim)[0, :, :, 0].T
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, first: int, landmarks: int) -> tuple[Tensor, Tensor]:

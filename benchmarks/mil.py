@@ -1,0 +1,118 @@
+"""Training CLAM-SB against a plain loop, and what a Tune trial costs: python -m benchmarks.mil"""
+
+import dataclasses
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import h5py
+import numpy as np
+import torch
+
+from benchmarks import figures, plain_clam
+from benchmarks.figures import Figure
+from wisemae_ray.classifiers.bags import BagReader
+from wisemae_ray.classifiers.job import Fold, Slide
+from wisemae_ray.classifiers.node_cache import FeatureFile
+from wisemae_ray.classifiers.training import new_classifier, train
+from wisemae_ray.config.mil import MilSettings
+from wisemae_ray.config.root import Config
+from wisemae_ray.evaluation.measures import measure as measure_metrics
+from wisemae_ray.precision import compute_dtype
+from wisemae_ray.workspace.files import as_path
+
+DIM = 768
+TRAIN, VAL, TEST = 16, 4, 24
+SIGNAL_SHARE, SIGNAL_FEATURES, SIGNAL = 0.05, 64, 1.0
+
+
+def measure(device: str, quick: bool) -> list[Figure]:
+    """Train on generated bags of 10,000 x 768, in which a twentieth of the tiles carry the class."""
+    with tempfile.TemporaryDirectory(prefix="wisemae-") as folder:
+        found = [_training(Path(folder), device, quick)]
+        return found if device == "cuda" else [*found, _trial_cost(folder, quick)]
+
+
+def _training(folder: Path, device: str, quick: bool) -> Figure:
+    tiles = 600 if quick else 10_000
+    settings = MilSettings(epochs=20 if device == "cuda" else 4)
+    with ThreadPoolExecutor() as threads:
+        slides = list(threads.map(lambda number: _draw_slide(folder, number, tiles), range(TRAIN + VAL + TEST)))
+    fold = Fold(dim=DIM, classes=2, train=(*slides[:TRAIN],), val=(*slides[TRAIN:-TEST],), test=(*slides[-TEST:],))
+
+    # One short pass each, on other slides, so that neither pays for loading kernels.
+    warm_up = dataclasses.replace(fold, train=fold.test[:2], val=fold.test[:1], test=fold.test[:2])
+    for run in (_ours, _plain):
+        run(warm_up, dataclasses.replace(settings, epochs=1), device)
+    (our_seconds, our_auc), (plain_seconds, plain_auc) = (run(fold, settings, device) for run in (_ours, _plain))
+    steps = TRAIN * settings.epochs
+    return Figure(
+        name=f"Training clam_sb on bags of {tiles:,} x {DIM}, with validation",
+        unit="steps/s",
+        ours=steps / our_seconds,
+        peer=steps / plain_seconds,
+        peer_name="plain float32 loop, files in the page cache",
+        goal=2,
+        note=f"test AUC {our_auc:.3f} and {plain_auc:.3f}; ours in {str(compute_dtype(device)).removeprefix('torch.')}",
+    )
+
+
+def _draw_slide(folder: Path, number: int, tiles: int) -> Slide:
+    label = number % 2
+    values = np.random.default_rng(number).standard_normal((tiles, DIM), np.float32)
+    values[: round(SIGNAL_SHARE * tiles), label * SIGNAL_FEATURES : (label + 1) * SIGNAL_FEATURES] += SIGNAL
+    with h5py.File(folder / f"{number}.h5", "w") as file:
+        file["features"] = values
+    return Slide(
+        slide_id=str(number), label=label, tiles=tiles, files=(FeatureFile(as_path(folder / f"{number}.h5"), ""),)
+    )
+
+
+def _ours(fold: Fold, settings: MilSettings, device: str) -> tuple[float, float]:
+    started = time.perf_counter()
+    classifier = new_classifier("clam_sb", fold, 0, device)
+    list(train(classifier, fold, settings))
+    seconds = time.perf_counter() - started
+    bags = BagReader(classifier, torch.float32).read(fold.test)
+    return seconds, _auc(fold, np.stack([classifier.predict(bag)[0] for _, bag in bags]))
+
+
+def _plain(fold: Fold, settings: MilSettings, device: str) -> tuple[float, float]:
+    training, validation, test = (
+        [(Path(str(file.path)), slide.label) for slide in part for file in slide.files if file]
+        for part in (fold.train, fold.val, fold.test)
+    )
+    started = time.perf_counter()
+    model = plain_clam.train(training, validation, DIM, settings.epochs, settings.lr, device)
+    seconds = time.perf_counter() - started
+    return seconds, _auc(fold, plain_clam.predict(model, test, device).double().softmax(1).numpy())
+
+
+def _auc(fold: Fold, probabilities: np.ndarray) -> float:
+    labels = np.array([slide.label for slide in fold.test])
+    return float(measure_metrics(labels, probabilities, np.ones((len(labels), 1)), ["0", "1"])["auc"][0])
+
+
+def _trial_cost(out: str, quick: bool) -> Figure:
+    """Time trials that only read the clock, one after another."""
+    from wisemae_ray.stages.cluster import connect, disconnect
+    from wisemae_ray.stages.trials import run_trials
+
+    config = Config(out=out, device="cpu", workers=1)
+    connect(config)
+    try:
+        started = time.time()
+        times = sorted(run_trials([time.time] * (5 if quick else 50), config, "Empty trials"))
+    finally:
+        disconnect()
+    return Figure(
+        name="Time that Tune adds to a trial",
+        unit="s",
+        ours=(times[-1] - times[0]) / (len(times) - 1),
+        note=f"the goal is under 1 s; the first trial starts after {times[0] - started:.1f} s",
+    )
+
+
+if __name__ == "__main__":
+    figures.main(measure)

@@ -1,0 +1,254 @@
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.metrics import log_loss, roc_auc_score
+
+from tests.classifiers.planted import TILE_PX, feature_set, grid, plant, run_here, write_bag
+from wisemae_ray.classifiers import bags
+from wisemae_ray.classifiers.experiment import Experiment
+from wisemae_ray.classifiers.folds import Shapes
+from wisemae_ray.classifiers.saved import load_classifier
+from wisemae_ray.classifiers.scaling import Moments, Scaler
+from wisemae_ray.classifiers.search import rounds
+from wisemae_ray.config.embed import EmbedSettings
+from wisemae_ray.config.loading import load_config
+from wisemae_ray.config.mil import MODEL_NAMES, MilSettings, levels_of
+from wisemae_ray.config.tiles import TileSettings
+from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.features import Features, read_features
+from wisemae_ray.workspace.files import as_path, read_table
+
+QUICK = MilSettings(seeds=1, epochs=4, lr=2e-3)
+
+
+def quick(**changes):
+    return dataclasses.replace(QUICK, **changes)
+
+
+def auc_of(folder):
+    return read_table(folder / "metrics.csv").query("split == 'test' and metric == 'auc'").value.item()
+
+
+def probabilities(folder, split):
+    return read_table(folder / "predictions.csv").query("split == @split").filter(like="prob_").to_numpy()
+
+
+@pytest.fixture(scope="module")
+def cohort(tmp_path_factory):
+    return plant(tmp_path_factory.mktemp("planted"), levels=3)
+
+
+@pytest.fixture(scope="module")
+def shuffled(tmp_path_factory):
+    """Labels say nothing of the bags. With this many test slides, chance lies within 0.5 ± 0.15."""
+    return plant(tmp_path_factory.mktemp("shuffled"), slides=(16, 4, 120), tiles=12, levels=3, shuffle=True)
+
+
+@pytest.mark.parametrize("name", MODEL_NAMES)
+def test_every_model_finds_a_planted_signal(name, cohort, tmp_path, narrow_hagmil):
+    assert auc_of(run_here(tmp_path, quick(models=[name]), *cohort[:2])) >= 0.95
+
+
+@pytest.mark.parametrize("name", MODEL_NAMES)
+def test_every_model_is_at_chance_on_shuffled_labels(name, shuffled, tmp_path, narrow_hagmil):
+    assert auc_of(run_here(tmp_path, quick(models=[name], epochs=3), *shuffled[:2])) == pytest.approx(0.5, abs=0.15)
+
+
+@pytest.mark.slow
+def test_hagmil_at_full_width_finds_a_planted_signal(cohort, tmp_path):
+    assert auc_of(run_here(tmp_path, quick(models=["hagmil"], epochs=2), *cohort[:2])) >= 0.95
+
+
+@pytest.mark.gpu
+def test_training_on_a_gpu_finds_a_planted_signal_and_the_cpu_repeats_its_predictions(tmp_path):
+    splits, features, _ = plant(tmp_path, slides=(16, 4, 8), tiles=600, levels=3)
+    folder = run_here(tmp_path, quick(models=list(MODEL_NAMES), epochs=2, max_bag=550), splits, features, "cuda")
+    aucs = read_table(folder / "metrics.csv").query("split == 'test' and metric == 'auc'")
+    assert aucs.value.min() >= 0.9, aucs
+    for name in ("clam_sb", "transmil"):
+        row = read_table(folder / "predictions.csv").query("model == @name").iloc[-1]
+        verdict = (
+            load_classifier(folder / "models" / name)
+            .folds[0]
+            .predict([read_features(features[0][0].files[row.slide_id])])
+        )
+        np.testing.assert_allclose(verdict.probabilities, row.filter(like="prob_").to_numpy(float), atol=1e-3)
+
+
+def test_attention_is_highest_on_the_planted_tiles_at_their_coordinates(cohort, tmp_path):
+    splits, features, marked = cohort
+    table = pd.read_parquet(run_here(tmp_path, quick(seeds=2, epochs=10), splits, features) / "attention/wise.parquet")
+    assert set(table.slide_id) == set(splits.slide_id[splits.split == "test"])
+    assert set(table["size"]) == {TILE_PX}
+    planted = [
+        (x, y) in set(map(tuple, grid(32)[marked[slide]])) for slide, x, y in table[["slide_id", "x", "y"]].values
+    ]
+    assert roc_auc_score(planted, table.attention) > 0.9
+    np.testing.assert_allclose(table.groupby("slide_id").attention.sum(), 1, atol=1e-5)
+
+
+def test_training_stops_after_its_patience_and_keeps_the_best_epoch(shuffled, tmp_path):
+    folder = run_here(tmp_path, quick(epochs=100, min_epochs=0, patience=3, lr=0.02), *shuffled[:2])
+    losses = read_table(folder / "history.csv").val_loss
+    assert len(losses) == losses.argmin() + 1 + 3
+    labels = read_table(folder / "predictions.csv").query("split == 'val'").label
+    assert log_loss(labels, probabilities(folder, "val")) == pytest.approx(losses.min(), rel=1e-4)
+
+
+def test_test_slides_and_their_labels_reach_no_weight_and_no_choice(tmp_path):
+    splits, features, _ = plant(tmp_path / "a")
+    settings = quick(search={"lr": [1e-3, 1e-2]})
+    before = run_here(tmp_path / "before", settings, splits, features)
+
+    is_test = splits.split == "test"
+    files = dict(features[0][0].files)
+    for slide_id in splits.slide_id[is_test]:
+        files[slide_id] = tmp_path / "b" / f"{slide_id}.h5"
+        write_bag(files[slide_id], np.full((3, 16), 1000, np.float32))
+    splits.loc[is_test, "label"] = splits.label[is_test].to_numpy()[::-1]
+    after = run_here(tmp_path / "after", settings, splits, {0: [feature_set(files)]})
+
+    for name in ("models/wise/fold0-seed0.safetensors", "search.csv"):
+        assert (before / name).read_bytes() == (after / name).read_bytes()
+
+
+@pytest.mark.parametrize("max_bag", [None, 9])
+def test_results_do_not_depend_on_row_order_or_on_what_fits_in_memory(
+    max_bag, cohort, tmp_path, monkeypatch, narrow_hagmil
+):
+    splits, features, _ = cohort
+    settings = quick(models=["clam_sb", "hagmil"], epochs=1, max_bag=max_bag)
+    kept = run_here(tmp_path / "kept", settings, splits, features)
+    monkeypatch.setattr(bags, "_KEPT_ON_CPU_BYTES", 0)
+    streamed = run_here(tmp_path / "streamed", settings, splits[::-1], features)
+    assert (kept / "predictions.csv").read_bytes() == (streamed / "predictions.csv").read_bytes()
+
+
+def test_balancing_classes_lifts_a_rare_class_to_an_even_chance(tmp_path):
+    splits, features, _ = plant(tmp_path, slides=(20, 10, 2))
+    files = dict.fromkeys(splits.slide_id, features[0][0].files["0000"])
+    splits["label"] = np.where(np.arange(len(splits)) % 10, "common", "rare")
+    rare = [
+        probabilities(
+            run_here(
+                tmp_path / str(on), quick(lr=0.02, epochs=20, balance_classes=on), splits, {0: [feature_set(files)]}
+            ),
+            "test",
+        )[0, 1]
+        for on in (False, True)
+    ]
+    assert rare == pytest.approx([0.1, 0.5], abs=0.05)
+
+
+def test_a_search_drops_poor_candidates_early_and_chooses_within_each_fold(cohort, tmp_path):
+    splits, features, _ = cohort
+    # In fold 1 the validation labels contradict the training labels, so the rate that learns least wins.
+    swapped = splits.label.where(splits.split != "val", splits.label.map({"class0": "class1", "class1": "class0"}))
+    splits = pd.concat([splits, splits.assign(fold=1, label=swapped)])
+    settings = quick(epochs=8, search={"lr": [1e-7, 1e-4, 1e-3, 1e-2]})
+    folder = run_here(tmp_path, settings, splits, {0: features[0], 1: features[0]})
+
+    table = read_table(folder / "search.csv")
+    assert table.groupby(["fold", "round"]).epochs.agg(["size", "max"]).values.tolist() == [[4, 3], [2, 8]] * 2
+    winners = table.query("round == 2 and kept")
+    assert winners.lr.tolist() == [1e-2, 1e-7]
+    assert read_table(folder / "history.csv").groupby("fold").val_loss.min().tolist() == winners.val_loss.tolist()
+
+
+@pytest.mark.parametrize(
+    ("candidates", "epochs", "expected"),
+    [
+        (1, 200, []),
+        (2, 200, [(200, 1)]),
+        (3, 200, [(10, 2), (200, 1)]),
+        (27, 200, [(10, 9), (30, 3), (200, 1)]),
+        (1000, 200, [(10, 334), (30, 112), (90, 38), (200, 1)]),
+        (9, 2, [(2, 1)]),
+    ],
+)
+def test_rounds_of_a_search(candidates, epochs, expected):
+    assert rounds(candidates, epochs) == expected
+
+
+@pytest.mark.parametrize("name", ["wise", "dtfd", "hagmil"])
+def test_a_moved_model_folder_repeats_the_evaluation_and_names_no_one(name, cohort, tmp_path, narrow_hagmil):
+    splits, features, _ = cohort
+    encoder = tmp_path / "private" / "model"
+    encoder.mkdir(parents=True)
+    (encoder / "config.json").write_text(json.dumps({"architecture": "vit_tiny_patch16_224"}))
+    (encoder / "model.safetensors").write_bytes(b"weights")
+    levels = [
+        dataclasses.replace(level, encoder=str(encoder), tiles=TileSettings(mpp=0.25 * 2**n), embed=EmbedSettings())
+        for n, level in enumerate(features[0])
+    ]
+    folder = run_here(tmp_path / "out", quick(models=[name], seeds=2, epochs=1), splits, {0: levels})
+    moved = as_path(shutil.move(str(folder / "models" / name), tmp_path / "moved"))
+
+    classifier = load_classifier(moved)
+    (fold,) = classifier.folds
+    bag = [read_features(level.files["0040"]) for level in levels]
+    verdict = fold.predict(bag)
+    rows = read_table(folder / "predictions.csv").query("slide_id == '0040'")
+    np.testing.assert_allclose(verdict.probabilities, rows[[f"prob_{c}" for c in classifier.classes]].mean(), atol=1e-7)
+    attention = pd.read_parquet(folder / f"attention/{name}.parquet").query("slide_id == '0040'").attention
+    np.testing.assert_allclose(verdict.attention, attention, atol=1e-7)
+    assert (as_path(fold.encoder) / "model.safetensors").read_bytes() == b"weights"
+    assert [tiles.mpp for tiles in fold.tiles] == [0.25, 0.5, 1.0][: levels_of(name)]
+    assert not any(word in (moved / "classifier.json").read_text() for word in ("private", "patient", "0040"))
+
+    assert not verdict.is_unfamiliar
+    assert fold.predict([dataclasses.replace(level, values=level.values + 5) for level in bag]).is_unfamiliar
+    with pytest.raises(InputError, match="takes 16 features a tile, not 5"):
+        fold.predict([Features(values=np.ones((2, 5), np.float32))] * 3)
+    (moved / "fold0-seed1.safetensors").write_bytes(b"cut short")
+    with pytest.raises(InputError, match=r"fold0-seed1\.safetensors is missing or damaged"):
+        load_classifier(moved)
+
+
+def test_scaling_standardises_all_training_tiles_and_silences_constant_features():
+    rng = np.random.default_rng(0)
+    values = [(rng.normal(size=(n, 4)) * [1, 30, 0.1, 0] + [1000, n, 0, 7]).astype(np.float32) for n in (1, 50, 70_000)]
+    scaler = Scaler(4)
+    scaler.fit([Moments.of(bag) for bag in values])
+    together = np.concatenate(values).astype(float)[:, :3]
+    scaled = torch.cat([scaler(bag) for bag in values]).numpy()
+    np.testing.assert_allclose(scaled[:, :3], (together - together.mean(0)) / together.std(0), atol=1e-3)
+    assert not scaled[:, 3].any()
+
+
+def test_bad_bags_are_named_and_empty_ones_left_out(tmp_path):
+    splits, features, _ = plant(tmp_path, slides=(4, 2, 4))
+
+    def replaced(name, values):
+        write_bag(tmp_path / f"{name}.h5", values)
+        return {0: [feature_set(features[0][0].files | {"0009": tmp_path / f"{name}.h5"})]}
+
+    with pytest.raises(InputError, match=r"have 16 features a tile, but not .*narrow\.h5 \(3\)"):
+        Experiment(as_path(tmp_path), QUICK, 0, splits, replaced("narrow", np.ones((2, 3), np.float32)), Shapes())
+    with pytest.raises(InputError, match=r"overflowed\.h5 holds features that are NaN or infinite"):
+        run_here(tmp_path / "a", QUICK, splits, replaced("overflowed", np.full((2, 16), np.inf, np.float16)))
+    folder = run_here(tmp_path / "b", QUICK, splits, replaced("glass", np.empty((0, 16), np.float32)))
+    assert read_table(folder / "left_out.csv").slide_id.tolist() == ["0009"]
+    assert "0009" not in {*read_table(folder / "splits.csv").slide_id, *read_table(folder / "predictions.csv").slide_id}
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "message"),
+    [
+        ("models", "clam", "one of abmil, clam_mb"),
+        ("models", "wise,wise", "free of repeats"),
+        ("lr", "nan", "above 0"),
+        ("search", "{seeds: [1, 2]}", "one of lr, weight_decay, max_bag"),
+        ("search", "{max_bag: [1.5]}", "mil.max_bag"),
+        ("search", "{lr: [0]}", "above 0"),
+        ("search", {"lr": [0.1] * 40, "weight_decay": [0.1] * 40}, "at most 1000"),
+    ],
+)
+def test_bad_settings_are_refused(setting, value, message):
+    with pytest.raises(InputError, match=message):
+        load_config({f"mil.{setting}": value})
