@@ -1,5 +1,6 @@
 """Small slides for tests: H&E-like pixels, written in the layouts that scanners use."""
 
+import itertools
 from dataclasses import dataclass
 
 import cv2
@@ -92,11 +93,32 @@ def write_slide(path, image, layout="generic", mpp=0.25):
             padding = [(0, -side % layout.tile_px) for side in (height, width)]
             grown = np.pad(level, [*padding, (0, 0)], mode="constant" if layout.padded else "edge")
             shape = grown.shape if layout.padded and factor > 1 else level.shape
-            write_level(tiff, _encoded(grown, layout), shape, factor, layout, mpp)
+            _write_level(tiff, _encoded(grown, layout), shape, factor, layout, mpp)
     return path
 
 
-def write_level(tiff, tiles, shape, factor, layout, mpp):
+def write_repeated_slide(path, image, layout, side_px):
+    """Write a square slide of any size in a small file: `image` repeats, and its stored tiles are listed again.
+
+    The image's sides must be whole tiles at every level.
+    """
+    layout, periods = LAYOUTS.get(layout, layout), []
+    with tifffile.TiffWriter(path, bigtiff=True) as tiff:
+        for factor in layout.factors:
+            level = cv2.resize(image, None, fx=1 / factor, fy=1 / factor, interpolation=cv2.INTER_AREA)
+            rows, columns = (side // layout.tile_px for side in level.shape[:2])
+            row, column = np.indices((-(-(side_px // factor) // layout.tile_px),) * 2).reshape(2, -1)
+            periods.append(row % rows * columns + column % columns)
+            tiles = itertools.chain(_encoded(level, layout), itertools.repeat(b""))
+            _write_level(tiff, tiles, (side_px // factor, side_px // factor, 3), factor, layout, 0.252)
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        for page, period in zip(tiff.pages, periods, strict=True):
+            for tag in (page.tags["TileOffsets"], page.tags["TileByteCounts"]):
+                tag.overwrite(np.array(tag.value)[period].tolist())
+    return path
+
+
+def _write_level(tiff, tiles, shape, factor, layout, mpp):
     tags = {"compressionargs": {"outcolorspace": "RGB"}} if layout.encode is _rgb_jpeg else {}
     if layout.aperio:
         scale = f"|AppMag = 40|MPP = {mpp}" if mpp else ""

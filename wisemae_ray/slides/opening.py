@@ -1,7 +1,7 @@
 """Choose a reader for a slide, and open it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import cv2
@@ -33,28 +33,31 @@ def open_slide(
 
 def _levels(path: Path, name: str, reader: str, device: str, stack: ExitStack) -> list[Level]:
     stored = _stored_pyramid(path, name, stack)
+    offered: list[Level] = []
     if reader == "openslide" or (reader == "auto" and not stored):
         from wisemae_ray.slides.openslide_reader import open_with_openslide, openslide_levels
 
-        levels = openslide_levels(stack.enter_context(open_with_openslide(path, name)), name)
+        offered = openslide_levels(stack.enter_context(open_with_openslide(path, name)), name)
         if not stored:
-            return levels
-        # Levels that OpenSlide would interpolate or misplace are read as stored, so that all readers agree.
-        exact = {level.factor: level for level in levels if level.exact}
-        return [exact.get(tiles.factor) or tiles.as_level() for tiles in stored]
-    if not stored:
+            return offered
+    elif not stored:
         raise SlideError(f"{name}: {reader} does not read this format. Set tiles.reader to auto.")
-    if reader == "cucim":
+    elif reader == "cucim":
         from wisemae_ray.slides.cucim_reader import cucim_levels
 
-        return cucim_levels(path, stored, name, device, stack)
-    return [tiles.as_level() for tiles in stored]
+        offered = cucim_levels(path, stored, name, device, stack)
+    # A level that the chosen library would interpolate, misplace or miscolour is read as stored, so readers agree.
+    exact = {level.factor: level for level in offered if level.exact}
+    return [
+        level if (level := exact.get(tiles.factor)) and tiles.agrees_with(level) else tiles.as_level()
+        for tiles in stored
+    ]
 
 
 def _stored_pyramid(path: Path, name: str, stack: ExitStack) -> list[StoredTiles]:
-    """Return no levels for a file that only OpenSlide can piece together."""
+    """Return no levels for a file that only OpenSlide can piece together or decode."""
     file = stack.enter_context(path.open("rb"))
-    if not is_tiff(file):
-        return []
-    tiff = stack.enter_context(TiffFile(file))
-    return [] if needs_vendor_reader(tiff) else stored_pyramid(read_layout(tiff, name), name)
+    if is_tiff(file) and not needs_vendor_reader(tiff := stack.enter_context(TiffFile(file))):
+        with suppress(NotImplementedError):
+            return stored_pyramid(read_layout(tiff, name), name)
+    return []

@@ -7,7 +7,7 @@ import numpy as np
 import openslide
 
 from wisemae_ray.errors import SlideError
-from wisemae_ray.slides.pyramid import Header, Level, failing_as_slide, on_white, whole_factor
+from wisemae_ray.slides.pyramid import Header, Level, failing_as_slide, failing_at_tile, on_white, whole_factor
 
 _BLOCK_PX = 512  # Read at a time where the stored tiles are unknown, or are thin strips as in NDPI.
 
@@ -43,7 +43,7 @@ def _level(slide: openslide.OpenSlide, index: int, factor: int, name: str) -> Le
     def decode(places: Sequence[tuple[int, int]]) -> Iterator[np.ndarray]:
         for row, column in places:
             x, y = round(column * width * downsample), round(row * height * downsample)
-            with failing_as_slide(name, f"the stored tile at x={x}, y={y} is damaged or cannot be decoded"):
+            with failing_at_tile(name, x, y):
                 pixels = np.asarray(slide.read_region((x, y), index, (width, height)))
             yield np.ascontiguousarray(on_white(pixels))
 

@@ -3,7 +3,7 @@
 import errno
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -93,3 +93,7 @@ def failing_as_slide(name: str, what: str) -> Iterator[None]:
             raise  # A full disk is no fault of the slide's.
         cause = str(error).strip().rstrip(".") or type(error).__name__
         raise SlideError(f"{name}: {what} ({cause}). Copy or export the slide again, or leave it out.") from error
+
+
+def failing_at_tile(name: str, x_px: int, y_px: int) -> AbstractContextManager[None]:
+    return failing_as_slide(name, f"the stored tile at x={x_px}, y={y_px} is damaged or cannot be decoded")

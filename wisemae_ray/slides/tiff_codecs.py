@@ -31,9 +31,15 @@ def tile_decoder(page: TiffPage, sample: bytes) -> Decoder:
     if page.compression in JPEG_2000 and interleaved_colour:
         return _jpeg_2000_decoder(page, sample)
     if page.photometric != PHOTOMETRIC.RGB:
-        raise ValueError("YCbCr pixels are read only from JPEG and JPEG 2000 tiles")
+        raise NotImplementedError("YCbCr pixels are read only from JPEG and JPEG 2000 tiles")
     decode, tables = page.decode, page.jpegtables
     return lambda data, index: np.asarray(decode(data, index, jpegtables=tables)[0])[0]
+
+
+def verify_jpeg(page: TiffPage, data: bytes) -> None:
+    """Raise ValueError for a damaged tile, at less than the cost of decoding it."""
+    stream = _JPEG_START + (page.jpegtables or b"")[2:-2] + data[2:]
+    simplejpeg.decode_jpeg(stream, "GRAY", min_factor=8, min_height=1, min_width=1, strict=True)
 
 
 def _jpeg_decoder(page: TiffPage, sample: bytes) -> Decoder:

@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, TiffPage
 
 from wisemae_ray.errors import SlideError
-from wisemae_ray.slides.pyramid import WHITE, Level, failing_as_slide, on_white
-from wisemae_ray.slides.tiff_codecs import tile_decoder
+from wisemae_ray.slides.pyramid import WHITE, Level, failing_at_tile, on_white
+from wisemae_ray.slides.tiff_codecs import tile_decoder, verify_jpeg
 from wisemae_ray.slides.tiff_layout import TiffLayout
 
 MAX_STORED_TILE_MEGAPIXELS = 64
 _RAW_STRIP_ROWS = 64
+_AGREEMENT = 4  # Mean levels of 255. Decoders round, and enlarge chroma, each in its own way.
 
 
 class StoredTiles:
@@ -61,16 +63,37 @@ class StoredTiles:
     def is_absent(self, row: int, column: int) -> bool:
         return not self._sizes[row * self._columns + column]
 
-    def busiest(self) -> tuple[int, int]:
-        """Return the row and column of the tile with the most bytes, which is never blank."""
-        return divmod(int(self._sizes[: self._per_plane].argmax()), self._columns)
+    def agrees_with(self, level: Level) -> bool:
+        """Whether another library gives the same pixels for the tile with the most bytes, which is never blank."""
+        if (level.tile_width_px, level.tile_height_px) != (self.width_px, self.height_px):
+            return False
+        row, column = divmod(int(self._sizes[: self._per_plane].argmax()), self._columns)
+        height, width = self._extent(row, column)
+        (ours,), (theirs,) = self.decode([(row, column)]), level.decode([(row, column)])
+        return bool(np.abs(ours[:height, :width].astype(int) - theirs[:height, :width]).mean() < _AGREEMENT)
 
     def decode(self, places: Sequence[tuple[int, int]]) -> Iterator[np.ndarray]:
         for row, column in places:
-            x, y = column * self.width_px * self.factor, row * self.height_px * self.factor
-            with failing_as_slide(self._name, f"the stored tile at x={x}, y={y} is damaged or cannot be decoded"):
+            with self._failing_at(row, column):
                 pixels = self._decode(row, column)
             yield pixels
+
+    def verify(self, places: Sequence[tuple[int, int]]) -> None:
+        """Raise SlideError if one of the tiles is damaged."""
+        for row, column in places:
+            with self._failing_at(row, column):
+                if self.page.compression == COMPRESSION.JPEG:
+                    verify_jpeg(self.page, self._read(row * self._columns + column))
+                else:
+                    self._decode(row, column)
+
+    def _failing_at(self, row: int, column: int) -> AbstractContextManager[None]:
+        return failing_at_tile(self._name, column * self.width_px * self.factor, row * self.height_px * self.factor)
+
+    def _extent(self, row: int, column: int) -> tuple[int, int]:
+        """Return the height and width of the part of a tile that lies inside the page."""
+        height = min(self.height_px, self.page.imagelength - row * self.height_px)
+        return height, min(self.width_px, self.page.imagewidth - column * self.width_px)
 
     def _decode(self, row: int, column: int) -> np.ndarray:
         if self.is_absent(row, column):
@@ -78,8 +101,7 @@ class StoredTiles:
         indices = range(row * self._columns + column, self._planes * self._per_plane, self._per_plane)
         planes = [self._decode_bytes(self._read(index), index) for index in indices]
         pixels = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=-1)
-        height = min(self.height_px, self.page.imagelength - row * self.height_px)
-        width = min(self.width_px, self.page.imagewidth - column * self.width_px)
+        height, width = self._extent(row, column)
         if pixels.dtype != np.uint8 or pixels.shape[0] < height or pixels.shape[1] < width or pixels.shape[2] < 3:
             raise ValueError(f"it holds {pixels.shape} {pixels.dtype}, not {height} x {width} RGB pixels")
         if pixels.shape[2] == 4:

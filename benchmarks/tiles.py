@@ -1,0 +1,194 @@
+"""Tiling and reading one large slide, beside cuCIM and OpenSlide on the same cores.
+
+The peers are handed the regions to score and the tiles to encode, and write nothing. They run in warm processes,
+one a core, with and without their caches of decoded tiles; the fastest setting counts. We do the whole job.
+"""
+
+import importlib.util
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import tifffile
+
+from benchmarks import tile_peers
+from benchmarks.figures import Figure, main
+from tests.drawn_slides import LAYOUTS, glass, source_of, tissue, write_repeated_slide
+from wisemae_ray.config.tiles import TileSettings
+from wisemae_ray.selection.bags import open_bag
+from wisemae_ray.selection.tiling import tile_slide
+from wisemae_ray.slides.survey import SlideSource, survey
+from wisemae_ray.workspace.files import as_path
+
+CORES = len(os.sched_getaffinity(0))
+SETTINGS = TileSettings()
+KINDS = {"generic": ("YCbCr JPEG", 2.0), "aperio-jpeg": ("Aperio JPEG", 2.0), "aperio-j2k": ("JPEG 2000", 1.5)}
+
+
+def measure(device: str, quick: bool) -> list[Figure]:
+    """Time `tiles` and the reading for `embed` on slides of half a gigapixel."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if device == "cuda":
+            return on_gpu(make_slide(folder, "generic", 9_003 if quick else 60_003, quick), folder, "cuda")
+        figures = []
+        for layout, (kind, goal) in KINDS.items():
+            source = make_slide(folder, layout, 5_003 if quick else 22_403, quick)
+            repeats = 1 if quick or layout == "aperio-j2k" else 3
+            figures += tiling(source, folder, kind, goal, repeats)
+            if layout != "aperio-j2k":
+                figures.append(reading(source, kind))
+        return figures + at_scale(make_slide(folder, "generic", 9_003 if quick else 100_000, quick), folder, quick)
+
+
+def make_slide(folder: Path, layout: str, side_px: int, quick: bool) -> SlideSource:
+    period_px = LAYOUTS[layout].tile_px * (16 if quick else 32)
+    if data := os.environ.get("WISEMAE_TEST_DATA"):
+        pancreas = tifffile.imread(Path(data, "slides", "pancreas-40x.tif"), key=0)
+        image = pancreas[1024 : 1024 + period_px, 1024 : 1024 + period_px]
+    else:
+        image = glass(period_px, period_px)
+        image[period_px // 4 :] = tissue(period_px - period_px // 4, period_px)
+    suffix = ".svs" if LAYOUTS[layout].aperio else ".tif"
+    return source_of(write_repeated_slide(folder / f"{layout}-{side_px}{suffix}", image, layout, side_px))
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return min(once() for _ in range(repeats))
+
+
+def ours(source: SlideSource, folder: Path, device: str = "cpu", threads: int = CORES, reader: str = "auto") -> int:
+    settings = replace(SETTINGS, reader=reader)
+    return tile_slide(source, settings, as_path(folder), seed=0, device=device, threads=threads).tiles
+
+
+def fresh_processes(count: int) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+
+
+def peer_seconds(work: Callable, peer: str, path: str, items: np.ndarray, repeats: int) -> float:
+    # Long runs of neighbours suit the peers' caches, and several runs a core keep all cores busy to the end.
+    runs = [(peer, path, items[run]) for run in np.array_split(np.arange(len(items)), 4 * CORES)]
+    with fresh_processes(CORES) as pool:
+        list(pool.map(tile_peers.warm_up, [peer] * CORES, [path] * CORES))
+        return seconds(lambda: list(pool.map(work, *zip(*runs, strict=True))), repeats)
+
+
+def tiling(source: SlideSource, folder: Path, kind: str, goal: float, repeats: int) -> list[Figure]:
+    warm_up = replace(SETTINGS, max_per_slide=1)
+    if repeats > 1:
+        tile_slide(source, warm_up, as_path(folder), seed=0, device="cpu", threads=CORES)
+    took = seconds(partial(ours, source, folder), repeats)
+    regions = pd.read_parquet(folder / "regions" / f"{source.slide_id}.parquet")
+    tiles = pd.read_parquet(folder / "shards" / f"{source.slide_id}.parquet", columns=["x", "y"]).to_numpy()
+    work = tile_peers.handed_work(regions, tiles)
+    peers = [peer for peer in tile_peers.PEERS if "cuCIM" not in peer or importlib.util.find_spec("cucim")]
+    rates = {
+        peer: len(tiles) / peer_seconds(tile_peers.score_and_encode, peer, str(source.path), work, repeats)
+        for peer in peers
+    }
+    plain = {peer: rate for peer, rate in rates.items() if peer != "cuCIM with its cache"}
+    note = f"{len(regions):,} regions, {len(tiles):,} tiles, {CORES} cores; "
+    note += ", ".join(f"{peer} {rate:,.0f}" for peer, rate in rates.items())
+    figure = partial(Figure, unit="tiles/s", ours=len(tiles) / took, goal=goal)
+    default, best = max(plain, key=plain.__getitem__), max(rates, key=rates.__getitem__)
+    figures = [figure(name=f"tiles, {kind}", peer=rates[best], peer_name=best, note=note)]
+    if best != default:
+        figures.append(figure(name=f"tiles, {kind}, peers as they come", peer=rates[default], peer_name=default))
+    return figures
+
+
+def reading(source: SlideSource, kind: str) -> Figure:
+    def read_bag() -> np.ndarray:
+        with open_bag(source, SETTINGS, bag="all", tile_px=224, seed=0, threads=CORES) as bag:
+            return np.concatenate([coords for coords, _ in bag.batches()])
+
+    coords = read_bag()
+    took = seconds(read_bag)
+    peer_took = peer_seconds(tile_peers.read_tiles, "OpenSlide", str(source.path), coords, 1)
+    return Figure(
+        name=f"reading for embed, {kind}",
+        unit="tiles/s",
+        ours=len(coords) / took,
+        peer=len(coords) / peer_took,
+        peer_name="OpenSlide",
+        goal=2,
+        note="ours includes the tissue mask",
+    )
+
+
+def timed_alone(source: SlideSource, folder: Path, threads: int) -> tuple[float, float, float]:
+    """In a process of its own: tiles a second, busy cores, and peak megabytes."""
+    start, cpu_start = time.perf_counter(), time.process_time()
+    tiles = ours(source, folder, threads=threads)
+    took = time.perf_counter() - start
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines() if "Vm" in line)
+    return tiles / took, (time.process_time() - cpu_start) / took, int(status["VmHWM"].split()[0]) / 1024
+
+
+def at_scale(source: SlideSource, folder: Path, quick: bool) -> list[Figure]:
+    with fresh_processes(1) as pool:
+        small = make_slide(folder, "generic", 4_099, quick=True)
+        start_up = seconds(lambda: pool.submit(ours, small, folder).result())
+        rate, busy, peak = pool.submit(timed_alone, source, folder, CORES).result()
+    paths = {str(number): source.path for number in range(50 if quick else 1000)}
+    side = f"{source.width_px:,} px square"
+    return [
+        Figure(name="tiles, start-up", unit="s", ours=start_up, note="a new process, its imports and a tiny slide"),
+        Figure(
+            name="tiles, one large slide", unit=f"of {CORES} cores busy", ours=busy, note=f"{side}, {rate:,.0f} tiles/s"
+        ),
+        Figure(name="tiles, peak memory", unit="MB", ours=peak, note=side),
+        Figure(
+            name=f"headers of {len(paths):,} slides", unit="s", ours=seconds(lambda: survey(paths, {}, None)), note=side
+        ),
+    ]
+
+
+def warm_rate(source: SlideSource, folder: Path, device: str, threads: int, reader: str, limit: int | None) -> float:
+    settings = replace(SETTINGS, reader=reader, max_per_slide=limit)
+    small = replace(settings, score_mpp=4.0, max_per_slide=1)
+    tile_slide(source, small, as_path(folder), seed=0, device=device, threads=threads)
+    start = time.perf_counter()
+    outcome = tile_slide(source, settings, as_path(folder), seed=0, device=device, threads=threads)
+    return outcome.tiles / (time.perf_counter() - start)
+
+
+def on_gpu(source: SlideSource, folder: Path, device: str) -> list[Figure]:
+    """Our paths through `device` beside our CPU path. cuCIM runs in a child, since a wrong build of it crashes."""
+    on_cpu = warm_rate(source, folder, "cpu", CORES, "auto", None)
+    beside_cpu = partial(Figure, unit="tiles/s", peer=on_cpu, peer_name=f"our CPU path, {CORES} cores")
+    figures = [beside_cpu(name="tiles, CuPy energy", ours=warm_rate(source, folder, device, CORES, "auto", None))]
+    if not importlib.util.find_spec("cucim"):
+        return figures
+    small = make_slide(folder, "generic", 9_003, quick=True)
+    with fresh_processes(1) as pool:
+        try:
+            decoding = pool.submit(tile_peers.batched_decoding_rate, str(source.path), device).result()
+            rate = pool.submit(warm_rate, small, folder, device, CORES, "cucim", None).result()
+        except BrokenExecutor:
+            return [*figures, Figure(name="tiles, cuCIM on the GPU", unit="tiles/s", ours=0, note="cuCIM crashed")]
+    return [
+        *figures,
+        beside_cpu(name="tiles, cuCIM decoding and CuPy energy", ours=rate, goal=3),
+        beside_cpu(
+            name="cuCIM's batched decoding alone", ours=decoding, note="stored tiles, in one call: an upper bound"
+        ),
+    ]
+
+
+if __name__ == "__main__":
+    main(measure)
