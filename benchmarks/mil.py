@@ -36,7 +36,7 @@ def measure(device: str, quick: bool) -> list[Figure]:
 
 def _training(folder: Path, device: str, quick: bool) -> Figure:
     tiles = 600 if quick else 10_000
-    settings = MilSettings(epochs=20 if device == "cuda" else 4)
+    settings = MilSettings(epochs=12 if device == "cuda" else 4)
     with ThreadPoolExecutor() as threads:
         slides = list(threads.map(lambda number: _draw_slide(folder, number, tiles), range(TRAIN + VAL + TEST)))
     fold = Fold(dim=DIM, classes=2, train=(*slides[:TRAIN],), val=(*slides[TRAIN:-TEST],), test=(*slides[-TEST:],))

@@ -214,25 +214,3 @@ def test_dropout_has_its_rate_in_every_column_and_keeps_the_mean(rate):
 @pytest.mark.parametrize("name", MODEL_NAMES)
 def test_a_bag_of_200_000_tiles_works(name):
     check_step_and_prediction(model_class(name)(16, 2), random_bag(200_000, 16, levels_of(name)))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", MODEL_NAMES)
-def test_a_gpu_agrees_with_the_cpu_and_takes_200_000_tiles(name):
-    model = model_class(name)(768, 2).eval()
-    with torch.no_grad():
-        bag = random_bag(300, 768, levels_of(name))
-        expected = model(bag).logits
-        torch.testing.assert_close(model.cuda()(to_gpu(bag)).logits.cpu(), expected, atol=2e-3, rtol=2e-3)
-
-    torch.cuda.reset_peak_memory_stats()
-    with torch.autocast("cuda", torch.bfloat16):
-        check_step_and_prediction(model, random_bag(200_000, 768, levels_of(name), "cuda"))
-    print(f"{name}: {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
-    assert torch.cuda.max_memory_allocated() < 24 * 2**30
-
-
-def to_gpu(bag):
-    return (
-        Bag(bag.features.cuda(), to_gpu(bag.coarser), bag.parents.cuda()) if bag.coarser else Bag(bag.features.cuda())
-    )

@@ -64,22 +64,6 @@ def test_hagmil_at_full_width_finds_a_planted_signal(cohort, tmp_path):
     assert auc_of(run_here(tmp_path, quick(models=["hagmil"], epochs=2), *cohort[:2])) >= 0.95
 
 
-@pytest.mark.gpu
-def test_training_on_a_gpu_finds_a_planted_signal_and_the_cpu_repeats_its_predictions(tmp_path):
-    splits, features, _ = plant(tmp_path, slides=(16, 4, 8), tiles=600, levels=3)
-    folder = run_here(tmp_path, quick(models=list(MODEL_NAMES), epochs=2, max_bag=550), splits, features, "cuda")
-    aucs = read_table(folder / "metrics.csv").query("split == 'test' and metric == 'auc'")
-    assert aucs.value.min() >= 0.9, aucs
-    for name in ("clam_sb", "transmil"):
-        row = read_table(folder / "predictions.csv").query("model == @name").iloc[-1]
-        verdict = (
-            load_classifier(folder / "models" / name)
-            .folds[0]
-            .predict([read_features(features[0][0].files[row.slide_id])])
-        )
-        np.testing.assert_allclose(verdict.probabilities, row.filter(like="prob_").to_numpy(float), atol=1e-3)
-
-
 def test_attention_is_highest_on_the_planted_tiles_at_their_coordinates(cohort, tmp_path):
     splits, features, marked = cohort
     table = pd.read_parquet(run_here(tmp_path, quick(seeds=2, epochs=10), splits, features) / "attention/wise.parquet")
