@@ -1,0 +1,70 @@
+import dataclasses
+
+import numpy as np
+import pandas as pd
+import safetensors.torch
+import simplejpeg
+import torch
+from upath import UPath
+
+from benchmarks.tile_shards import draw_tile, write_shards
+from wisemae_ray.config.pretrain import PretrainSettings
+from wisemae_ray.pretraining.job import PretrainJob
+from wisemae_ray.pretraining.loader import Batch
+
+PX = 64
+CPU = torch.device("cpu")
+TINY = PretrainSettings(
+    model="tiny",
+    depth=2,
+    width=32,
+    decoder_depth=1,
+    decoder_width=32,
+    batch_size=12,
+    contrastive_group=4,
+    max_steps=12,
+    checkpoint_every=4,
+    lr=3e-3,
+    precision="float32",
+)
+
+
+def tiny(**changes):
+    return dataclasses.replace(TINY, **changes)
+
+
+def drawn_shards(folder, sizes, px=PX):
+    random = np.random.default_rng(0)
+    return write_shards(folder, [[simplejpeg.encode_jpeg(draw_tile(random, px), 95) for _ in range(n)] for n in sizes])
+
+
+def job_in(folder, shards, px=PX, **changes):
+    return PretrainJob(tiny(**changes), 0, shards, shards[-1:], UPath(folder), px, 0.25)
+
+
+def random_batch(tiles, views=1, px=PX, step=0):
+    generator = torch.Generator().manual_seed(step)
+    random = np.random.default_rng(step)
+    pixels = torch.from_numpy(np.stack([draw_tile(random, px) for _ in range(tiles * views)])).unflatten(0, (-1, views))
+    shuffles = torch.rand(tiles, views, (px // 16) ** 2, generator=generator).argsort(dim=2)
+    return Batch(step, random.permutation(2 * tiles)[:tiles], range(tiles), pixels, shuffles)
+
+
+def losses_of(job):
+    with (job.folder / "history.csv").open("rb") as file:
+        history = pd.read_csv(file)
+    assert history.step.tolist() == list(range(1, len(history) + 1))
+    return history.loss.to_numpy()
+
+
+def weights_of(job):
+    return safetensors.torch.load((job.folder / "model" / "model.safetensors").read_bytes())
+
+
+def checkpoints_of(job):
+    return sorted(path.name for path in (job.folder / "checkpoints").iterdir())
+
+
+def assert_same_run(job, other):
+    np.testing.assert_array_equal(losses_of(job), losses_of(other))
+    torch.testing.assert_close(weights_of(job), weights_of(other), rtol=0, atol=0)

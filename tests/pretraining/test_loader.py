@@ -1,0 +1,114 @@
+import threading
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import simplejpeg
+import torch
+from upath import UPath
+
+from benchmarks.tile_shards import write_shards
+from tests.pretraining.helpers import CPU, PX, drawn_shards, tiny
+from wisemae_ray.errors import InputError
+from wisemae_ray.pretraining.loader import Loader
+from wisemae_ray.pretraining.order import TileOrder
+from wisemae_ray.pretraining.shard_reader import ShardReader
+
+
+def load(reader, settings, steps, places=None, threads=1, px=PX):
+    return Loader(reader, settings, px, 0, places or range(settings.batch_size)).batches(steps, threads, CPU)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_epoch_has_every_tile_once_less_the_part_batch(seed):
+    random = np.random.default_rng(seed)
+    sizes = random.integers(1, 33, random.integers(1, 60))
+    batch = int(random.integers(1, min(sizes.sum(), 100) + 1))
+    order = TileOrder(sizes, batch, seed)
+    steps = sizes.sum() // batch
+
+    for epoch in (1, 0):
+        seen = np.concatenate([order.tiles(epoch * steps + step) for step in range(steps)])
+
+        assert len(seen) == len(set(seen.tolist()) & set(range(sizes.sum()))) == steps * batch
+
+
+def test_batches_of_ten_million_tiles_mix_most_of_a_thousand_slides_anew_each_epoch():
+    order = TileOrder(np.full(313_000, 32), 1024, seed=0)
+
+    first, next_epoch = order.tiles(5), order.tiles(order.steps_per_epoch + 5)
+
+    assert len(np.unique(first // (313 * 32))) > 600
+    assert len(np.intersect1d(first, next_epoch)) < 5
+
+
+def test_the_reader_gives_the_bytes_that_pyarrow_gives(tmp_path):
+    random = np.random.default_rng(0)
+    sizes = [[1], random.integers(0, 300, 700), [], [100_000] * 33]
+    paths = write_shards(tmp_path, [[random.bytes(size) for size in slide] for slide in sizes])
+    reader = ShardReader(paths)
+
+    images = [bytes(image) for group in range(len(reader.group_sizes)) for image in reader.read(group)]
+
+    assert images == [image for path in paths for image in pq.read_table(str(path))["image"].to_pylist()]
+
+
+def test_a_batch_holds_the_pixels_of_the_tiles_that_it_names(tmp_path):
+    flat = [simplejpeg.encode_jpeg(np.full((PX, PX, 3), (2 * n, 30, 220), np.uint8), 100) for n in range(100)]
+    reader = ShardReader(write_shards(tmp_path, [flat[:3], flat[3:80], flat[80:]]))
+
+    for batch in load(reader, tiny(objective="contrastive"), range(10)):
+        expected = torch.tensor([(2 * n, 30, 220) for n in batch.tiles])
+        assert (batch.pixels - expected[:, None, None, None]).abs().max() <= 1
+        assert not torch.equal(batch.shuffles[:, 0], batch.shuffles[:, 1])
+
+
+def test_a_batch_depends_on_neither_workers_nor_threads_nor_the_first_step(shards):
+    reader, settings = ShardReader(shards), tiny(objective="contrastive", stain_jitter=0.1, batch_size=40)
+
+    whole = list(load(reader, settings, range(5)))[3]
+    shares = [next(load(reader, settings, range(3, 5), places, threads=3)) for places in (range(3), range(3, 40))]
+
+    assert torch.equal(torch.cat([share.pixels for share in shares]), whole.pixels)
+    assert torch.equal(torch.cat([share.shuffles for share in shares]), whole.shuffles)
+
+
+def test_a_worker_reads_its_own_row_groups_once_and_lets_them_go(tmp_path, monkeypatch):
+    jpeg = simplejpeg.encode_jpeg(np.zeros((32, 32, 3), np.uint8))
+    reader = ShardReader(write_shards(tmp_path, [[jpeg + bytes(10_000)] * 512] * 8))
+    reads, read = Counter(), reader.read
+    monkeypatch.setattr(reader, "read", lambda group: reads.update([group]) or read(group))
+
+    tracemalloc.start()
+    for _ in load(reader, tiny(batch_size=4), range(1024), places=range(2), px=32):
+        pass
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    assert list(reads.values()) == [1] * 64
+    assert peak < 3e6  # It reads 21 MB.
+
+
+def test_closing_the_loader_ends_its_threads(shards):
+    batches = load(ShardReader(shards), tiny(), range(10_000), threads=2)
+    next(batches)
+
+    batches.close()
+
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("loader")]
+
+
+@pytest.mark.parametrize("damage", ["flipped bit", "cut short", "empty", "no JPEG", "small tiles"])
+def test_a_damaged_shard_is_named(tmp_path, damage):
+    (path,) = drawn_shards(tmp_path, [12], px=32 if damage == "small tiles" else PX)
+    content = bytearray(path.read_bytes())
+    if damage == "flipped bit":
+        content[len(content) // 2] ^= 1
+    path.write_bytes({"cut short": content[:-100], "empty": b""}.get(damage, content))
+    if damage == "no JPEG":
+        write_shards(tmp_path, [[b"text"] * 12])
+
+    with pytest.raises(InputError, match=r"slide-0\.parquet is damaged"):
+        next(load(ShardReader([UPath(path)]), tiny(), range(1)))
