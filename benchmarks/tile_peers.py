@@ -12,7 +12,7 @@ from wisemae_ray.workspace.shards import encode_tile
 
 PEERS = ("OpenSlide", "cuCIM", "cuCIM with its cache")
 TILE, REGION = 224, 896
-_CACHE_MB = 256
+_CACHE_MB = 32  # A row of regions fits. Larger caches were no faster.
 
 
 def reader(peer: str, path: str) -> Callable[[int, int, int, int], np.ndarray]:

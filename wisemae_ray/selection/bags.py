@@ -17,7 +17,7 @@ from wisemae_ray.slides.squares import level_for, read_squares, reading_order
 from wisemae_ray.slides.storage import Heartbeat, no_heartbeat
 from wisemae_ray.slides.survey import SlideSource
 
-_BLOCKS_AHEAD = 16  # Enough for a large batch to be decoded while the model runs.
+_BLOCKS_AHEAD = 32  # Enough for a large batch to be decoded while the model runs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,14 +89,12 @@ def open_bag(
     """
     # The decoding threads stop before the slide closes, even if the caller leaves halfway.
     with open_slide(source, settings.reader, device=device, heartbeat=heartbeat) as slide, ExitStack() as readers:
-        layout = find_layout(slide, source, settings, threads=threads, heartbeat=heartbeat)
         if bag == "all":
+            layout = find_layout(slide, source, settings, threads=threads, heartbeat=heartbeat)
             coords = layout.tissue_tiles(slide)
         else:
-            chosen = select(
-                slide, source, layout, settings, seed=seed, device=device, threads=threads, heartbeat=heartbeat
-            )
-            coords = chosen.tiles
+            chosen = select(slide, source, settings, seed=seed, device=device, threads=threads, heartbeat=heartbeat)
+            layout, coords = chosen.layout, chosen.tiles
         yield Bag(
             coords=coords,
             geometry=layout.geometry,

@@ -1,6 +1,7 @@
-"""Where a slide's usable tiles and regions lie, found without reading any fine level."""
+"""Where a slide's usable tiles and regions lie."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import cv2
@@ -11,7 +12,7 @@ from wisemae_ray.errors import SlideError
 from wisemae_ray.selection.annotations import Areas, Polygon, read_areas
 from wisemae_ray.selection.tissue import MASK_MPP, TissueMask, find_tissue
 from wisemae_ray.slides.geometry import Geometry, grid_corners
-from wisemae_ray.slides.overview import read_overview
+from wisemae_ray.slides.overview import Rider, read_overview
 from wisemae_ray.slides.pyramid import Slide
 from wisemae_ray.slides.squares import reading_order
 from wisemae_ray.slides.storage import Heartbeat
@@ -63,8 +64,15 @@ class TissueLayout:
 
 
 def find_layout(
-    slide: Slide, source: SlideSource, settings: TileSettings, *, threads: int, heartbeat: Heartbeat
+    slide: Slide,
+    source: SlideSource,
+    settings: TileSettings,
+    *,
+    threads: int,
+    heartbeat: Heartbeat,
+    score: Callable[[np.ndarray, np.ndarray], None] = lambda corners, images: None,
 ) -> TissueLayout:
+    """Mask the slide. If it has no coarser level than the one to score, `score` is given every region on the way."""
     assert source.mpp  # A slide without one has a problem, and does not open.
     geometry = Geometry.of(source.mpp, settings)
     tiles = (slide.width_px // geometry.tile_px) * (slide.height_px // geometry.tile_px)
@@ -74,7 +82,8 @@ def find_layout(
             f"{MAX_TILES:,}. Check its resolution, or raise tiles.size or tiles.mpp."
         )
     areas = read_areas(settings, source.slide_id)
-    overview = read_overview(slide, MASK_MPP / source.mpp, threads=threads, heartbeat=heartbeat)
+    rider = Rider(side_px=geometry.region_px, out_px=settings.size, take=score)
+    overview = read_overview(slide, MASK_MPP / source.mpp, rider, threads=threads, heartbeat=heartbeat)
     reduced = overview.reduced_to(MASK_MPP / source.mpp)
     mask = find_tissue(reduced.pixels, reduced.factor, exclude_ink=settings.exclude_ink)
     mask, allowed = _within(areas, mask)

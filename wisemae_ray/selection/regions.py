@@ -9,18 +9,19 @@ import pandas as pd
 
 from wisemae_ray.config.tiles import TileSettings
 from wisemae_ray.selection import ranking
-from wisemae_ray.selection.energy import band_energies
 from wisemae_ray.selection.layout import TissueLayout, find_layout
+from wisemae_ray.selection.scoring import Scorer
 from wisemae_ray.slides.geometry import grid_corners
 from wisemae_ray.slides.opening import open_slide
 from wisemae_ray.slides.pyramid import Slide
-from wisemae_ray.slides.squares import read_squares, reading_order
+from wisemae_ray.slides.squares import reading_order
 from wisemae_ray.slides.storage import Heartbeat, no_heartbeat
 from wisemae_ray.slides.survey import SlideSource
 
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
+    layout: TissueLayout
     regions: pd.DataFrame  # x, y, size, tissue, energy, selected: every region that competed.
     tiles: np.ndarray  # (tiles, 2) level-0 corners, in reading order.
     tile_energy: np.ndarray  # Of each tile's region.
@@ -41,14 +42,12 @@ def select_regions(
     """
     settings, threads = settings or TileSettings(), threads or os.cpu_count() or 1
     with open_slide(source, settings.reader, device=device) as slide:
-        layout = find_layout(slide, source, settings, threads=threads, heartbeat=no_heartbeat)
-        return select(slide, source, layout, settings, seed=seed, device=device, threads=threads).regions
+        return select(slide, source, settings, seed=seed, device=device, threads=threads).regions
 
 
 def select(
     slide: Slide,
     source: SlideSource,
-    layout: TissueLayout,
     settings: TileSettings,
     *,
     seed: int,
@@ -56,18 +55,11 @@ def select(
     threads: int,
     heartbeat: Heartbeat = no_heartbeat,
 ) -> Selection:
+    scorer = Scorer(wavelet=settings.wavelet, device=device)
+    layout = find_layout(slide, source, settings, threads=threads, heartbeat=heartbeat, score=scorer.take)
     region_px = layout.geometry.region_px
     corners, tissue = layout.competing_regions(slide)
-
-    def score(_: slice, images: np.ndarray) -> np.ndarray:
-        if device == "cpu":
-            return band_energies(images, settings.wavelet)
-        import cupy
-
-        return band_energies(cupy.asarray(images), settings.wavelet).get()
-
-    scored = read_squares(slide, corners, region_px, settings.size, score, threads=threads, heartbeat=heartbeat)
-    bands = np.concatenate([np.empty((0, 3)), *scored])
+    bands = scorer.bands(slide, corners, region_px, settings.size, threads=threads, heartbeat=heartbeat)
     energy = bands.sum(axis=1)
 
     children, usable = _children(corners, layout, settings)
@@ -90,7 +82,7 @@ def select(
     regions = pd.DataFrame(
         {"x": corners[:, 0], "y": corners[:, 1], "size": size, "tissue": tissue, "energy": energy, "selected": selected}
     )
-    return Selection(regions=regions, tiles=tiles[order], tile_energy=tile_energy[order])
+    return Selection(layout=layout, regions=regions, tiles=tiles[order], tile_energy=tile_energy[order])
 
 
 def _children(corners: np.ndarray, layout: TissueLayout, settings: TileSettings) -> tuple[np.ndarray, np.ndarray]:

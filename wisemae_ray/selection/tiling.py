@@ -8,7 +8,6 @@ import pyarrow.parquet as pq
 from upath import UPath
 
 from wisemae_ray.config.tiles import TileSettings
-from wisemae_ray.selection.layout import TissueLayout, find_layout
 from wisemae_ray.selection.previews import as_jpeg, draw_preview
 from wisemae_ray.selection.regions import Selection, select
 from wisemae_ray.slides.opening import open_slide
@@ -39,13 +38,13 @@ def tile_slide(
     """
     shard = folder / "shards" / f"{source.slide_id}.parquet"
     with open_slide(source, settings.reader, device=device, heartbeat=heartbeat) as slide:
-        layout = find_layout(slide, source, settings, threads=threads, heartbeat=heartbeat)
-        chosen = select(slide, source, layout, settings, seed=seed, device=device, threads=threads, heartbeat=heartbeat)
+        chosen = select(slide, source, settings, seed=seed, device=device, threads=threads, heartbeat=heartbeat)
         if not len(chosen.tiles):
             shard.unlink(missing_ok=True)  # An earlier slide of this name may have had tiles.
         elif write_tiles:
-            _extract(slide, source, layout, chosen, settings, shard, threads, heartbeat)
+            _extract(slide, source, chosen, settings, shard, threads, heartbeat)
     heartbeat()
+    layout = chosen.layout
     with atomic_file(folder / "regions" / f"{source.slide_id}.parquet") as partial:
         table = pa.table({name: column.to_numpy() for name, column in chosen.regions.items()})
         pq.write_table(table.replace_schema_metadata({"fingerprint": source.fingerprint}), partial)
@@ -64,7 +63,6 @@ def tile_slide(
 def _extract(
     slide: Slide,
     source: SlideSource,
-    layout: TissueLayout,
     chosen: Selection,
     settings: TileSettings,
     path: UPath,
@@ -74,10 +72,10 @@ def _extract(
     def encode(span: slice, images: np.ndarray) -> tuple[slice, list[bytes]]:
         return span, [encode_tile(image, settings.mpp) for image in images]
 
-    size = layout.geometry.tile_px
+    size, mpp = chosen.layout.geometry.tile_px, chosen.layout.mpp
     blocks = read_squares(slide, chosen.tiles, size, settings.size, encode, threads=threads, heartbeat=heartbeat)
     with write_shard(path, source.fingerprint) as shard, closing(blocks):
         for span, images in blocks:
             rows = zip(chosen.tiles[span].tolist(), chosen.tile_energy[span].tolist(), images, strict=True)
             for (x, y), energy, image in rows:
-                shard.add(slide_id=source.slide_id, x=x, y=y, size=size, mpp=layout.mpp, energy=energy, image=image)
+                shard.add(slide_id=source.slide_id, x=x, y=y, size=size, mpp=mpp, energy=energy, image=image)

@@ -1,6 +1,7 @@
 """A small picture of the whole scanned area. It never comes from a label or macro photograph."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import cv2
@@ -8,7 +9,7 @@ import numpy as np
 
 from wisemae_ray.slides.geometry import grid_corners
 from wisemae_ray.slides.pyramid import Slide
-from wisemae_ray.slides.squares import read_squares, reading_order
+from wisemae_ray.slides.squares import level_for, read_squares, reading_order, resized
 from wisemae_ray.slides.storage import Heartbeat
 
 THUMBNAIL_PX = (512, 1024)  # Least and most along the longer side.
@@ -37,22 +38,37 @@ class Overview:
         return cv2.resize(self.pixels, size, interpolation=cv2.INTER_AREA)
 
 
-def read_overview(slide: Slide, factor: float, *, threads: int, heartbeat: Heartbeat) -> Overview:
+@dataclass(frozen=True, kw_only=True)
+class Rider:
+    """Work on a grid of squares, which shares the overview's pass if it would decode the same level."""
+
+    side_px: int  # Level 0.
+    out_px: int
+    take: Callable[[np.ndarray, np.ndarray], None]  # Corners and their images, on the decoding threads.
+
+
+def read_overview(slide: Slide, factor: float, rider: Rider, *, threads: int, heartbeat: Heartbeat) -> Overview:
     """Reduce the slide by about `factor`: less if a thumbnail needs it, and more if memory does."""
     power = min(round(math.log2(factor)), int(math.log2(max(slide.width_px, slide.height_px) / THUMBNAIL_PX[0])))
     power = max(0, power, math.ceil(math.log2(slide.width_px * slide.height_px / _MAX_PIXELS) / 2))
     level = [level for level in slide.levels if level.factor <= 2**power][-1]
     shrink = round(2**power / level.factor)
-    whole_factor, out_px = shrink * level.factor, max(1, _SQUARE_PX // shrink)
+    whole_factor = shrink * level.factor
+    rides = level is level_for(slide, np.array([rider.side_px]), rider.side_px, rider.out_px)
+    rides &= rider.side_px % whole_factor == 0 and rider.side_px // whole_factor <= rider.out_px
+    cell_px = rider.side_px // whole_factor if rides else max(1, _SQUARE_PX // shrink)
+
     height, width = (max(1, round(side / whole_factor)) for side in (slide.height_px, slide.width_px))
     pixels = np.empty((height, width, 3), np.uint8)
-    origins = grid_corners(width + out_px - 1, height + out_px - 1, out_px)
-    origins = origins[reading_order(origins * whole_factor)]
+    corners = grid_corners(width + cell_px - 1, height + cell_px - 1, cell_px) * whole_factor
+    corners = corners[reading_order(corners)]
 
     def paste(span: slice, images: np.ndarray) -> None:
-        for (x, y), image in zip(origins[span].tolist(), images, strict=True):
-            pixels[y : y + out_px, x : x + out_px] = image[: height - y, : width - x]
+        if rides:
+            rider.take(corners[span], images)
+        for (x, y), image in zip((corners[span] // whole_factor).tolist(), resized(images, cell_px), strict=True):
+            pixels[y : y + cell_px, x : x + cell_px] = image[: height - y, : width - x]
 
-    corners, side_px = origins * whole_factor, out_px * whole_factor
+    side_px, out_px = cell_px * whole_factor, rider.out_px if rides else cell_px
     list(read_squares(slide, corners, side_px, out_px, paste, threads=threads, heartbeat=heartbeat, level=level))
     return Overview(pixels=pixels, factor=whole_factor)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 # Slides are read in upright bands of this width, so the stored tiles that wait for the next row take bounded memory.
 BAND_PX = 32768
 MAX_SQUARE_PX = 8192
-_BLOCK_BYTES = 5 << 20
+_BLOCK_BYTES = 16 * 224 * 224 * 3
 
 _Place = tuple[int, int]  # Row and column of a stored tile.
 _Piece = list[int]  # Square, top and left in it, top and left in the stored tile, height, width.
@@ -84,7 +84,7 @@ def read_squares(
         )
 
     def run(block: _Block) -> T:
-        return work(block.span, _resized(_fill(block, level, level_side_px), out_px))
+        return work(block.span, resized(_fill(block, level, level_side_px), out_px))
 
     squares_per_block = max(1, _BLOCK_BYTES // (3 * max(level_side_px, out_px) ** 2))
     pool = ThreadPoolExecutor(threads, thread_name_prefix="decode")
@@ -129,14 +129,14 @@ def _fill(block: _Block, level: Level, side_px: int) -> np.ndarray:
     return images
 
 
-def _resized(images: np.ndarray, out_px: int) -> np.ndarray:
+def resized(images: np.ndarray, out_px: int) -> np.ndarray:
     if images.shape[1] == out_px:
         return images
     interpolation = cv2.INTER_AREA if images.shape[1] > out_px else cv2.INTER_CUBIC
-    resized = np.empty((len(images), out_px, out_px, 3), np.uint8)
-    for image, target in zip(images, resized, strict=True):
+    targets = np.empty((len(images), out_px, out_px, 3), np.uint8)
+    for image, target in zip(images, targets, strict=True):
         cv2.resize(image, (out_px, out_px), dst=target, interpolation=interpolation)
-    return resized
+    return targets
 
 
 def _plan(corners: np.ndarray, level: Level, side_px: int, squares_per_block: int) -> Iterator[_Block]:
