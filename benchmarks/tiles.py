@@ -10,7 +10,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,12 +23,14 @@ from benchmarks import tile_peers
 from benchmarks.figures import Figure, main
 from tests.drawn_slides import LAYOUTS, glass, source_of, tissue, write_repeated_slide
 from wisemae_ray.config.tiles import TileSettings
+from wisemae_ray.errors import SlideError
 from wisemae_ray.selection.bags import open_bag
 from wisemae_ray.selection.tiling import tile_slide
 from wisemae_ray.slides.survey import SlideSource, survey
 from wisemae_ray.workspace.files import as_path
 
 CORES = len(os.sched_getaffinity(0))
+CUCIM_TIMEOUT_S = 15
 SETTINGS = TileSettings()
 KINDS = {"generic": ("YCbCr JPEG", 2.0), "aperio-jpeg": ("Aperio JPEG", 2.0), "aperio-j2k": ("JPEG 2000", 1.5)}
 
@@ -38,7 +40,7 @@ def measure(device: str, quick: bool) -> list[Figure]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         if device == "cuda":
-            return on_gpu(make_slide(folder, "generic", 9_003 if quick else 60_003, quick), folder, "cuda")
+            return on_gpu(folder, device, quick)
         figures = []
         for layout, (kind, goal) in KINDS.items():
             source = make_slide(folder, layout, 5_003 if quick else 22_403, quick)
@@ -49,8 +51,8 @@ def measure(device: str, quick: bool) -> list[Figure]:
         return figures + at_scale(make_slide(folder, "generic", 9_003 if quick else 100_000, quick), folder, quick)
 
 
-def make_slide(folder: Path, layout: str, side_px: int, quick: bool) -> SlideSource:
-    period_px = LAYOUTS[layout].tile_px * (16 if quick else 32)
+def make_slide(folder: Path, layout: str, side_px: int, short_period: bool) -> SlideSource:
+    period_px = LAYOUTS[layout].tile_px * (16 if short_period else 32)
     if data := os.environ.get("WISEMAE_TEST_DATA"):
         pancreas = tifffile.imread(Path(data, "slides", "pancreas-40x.tif"), key=0)
         image = pancreas[1024 : 1024 + period_px, 1024 : 1024 + period_px]
@@ -141,7 +143,7 @@ def timed_alone(source: SlideSource, folder: Path, threads: int) -> tuple[float,
 
 def at_scale(source: SlideSource, folder: Path, quick: bool) -> list[Figure]:
     with fresh_processes(1) as pool:
-        small = make_slide(folder, "generic", 4_099, quick=True)
+        small = make_slide(folder, "generic", 4_099, short_period=True)
         start_up = seconds(lambda: pool.submit(ours, small, folder).result())
         rate, busy, peak = pool.submit(timed_alone, source, folder, CORES).result()
     paths = {str(number): source.path for number in range(50 if quick else 1000)}
@@ -158,36 +160,37 @@ def at_scale(source: SlideSource, folder: Path, quick: bool) -> list[Figure]:
     ]
 
 
-def warm_rate(source: SlideSource, folder: Path, device: str, threads: int, reader: str, limit: int | None) -> float:
-    settings = replace(SETTINGS, reader=reader, max_per_slide=limit)
-    small = replace(settings, score_mpp=4.0, max_per_slide=1)
-    tile_slide(source, small, as_path(folder), seed=0, device=device, threads=threads)
+def warm_rate(source: SlideSource, folder: Path, device: str, threads: int, reader: str = "auto") -> float:
+    warm_up = replace(SETTINGS, reader=reader, score_mpp=4.0, max_per_slide=1)
+    tile_slide(source, warm_up, as_path(folder), seed=0, device=device, threads=threads)
     start = time.perf_counter()
-    outcome = tile_slide(source, settings, as_path(folder), seed=0, device=device, threads=threads)
-    return outcome.tiles / (time.perf_counter() - start)
+    return ours(source, folder, device, threads, reader) / (time.perf_counter() - start)
 
 
-def on_gpu(source: SlideSource, folder: Path, device: str) -> list[Figure]:
-    """Our paths through `device` beside our CPU path. cuCIM runs in a child, since a wrong build of it crashes."""
-    on_cpu = warm_rate(source, folder, "cpu", CORES, "auto", None)
+def on_gpu(folder: Path, device: str, quick: bool) -> list[Figure]:
+    """Our paths through `device`, beside our CPU path."""
+    large, usual = (make_slide(folder, "generic", 9_003 if quick else side, True) for side in (60_003, 22_403))
+    on_cpu = warm_rate(large, folder, "cpu", CORES)
+    fewer = {threads: warm_rate(usual, folder, "cpu", threads) for threads in (1, 2, 4, 8) if threads < CORES}
+    scaling = "by threads, on a smaller slide: " + ", ".join(f"{n}: {rate:,.0f}" for n, rate in fewer.items())
     beside_cpu = partial(Figure, unit="tiles/s", peer=on_cpu, peer_name=f"our CPU path, {CORES} cores")
-    figures = [beside_cpu(name="tiles, CuPy energy", ours=warm_rate(source, folder, device, CORES, "auto", None))]
+    figures = [beside_cpu(name="tiles, CuPy energy", ours=warm_rate(large, folder, device, CORES), note=scaling)]
     if not importlib.util.find_spec("cucim"):
         return figures
-    small = make_slide(folder, "generic", 9_003, quick=True)
-    with fresh_processes(1) as pool:
-        try:
-            decoding = pool.submit(tile_peers.batched_decoding_rate, str(source.path), device).result()
-            rate = pool.submit(warm_rate, small, folder, device, CORES, "cucim", None).result()
-        except BrokenExecutor:
-            return [*figures, Figure(name="tiles, cuCIM on the GPU", unit="tiles/s", ours=0, note="cuCIM crashed")]
-    return [
-        *figures,
-        beside_cpu(name="tiles, cuCIM decoding and CuPy energy", ours=rate, goal=3),
-        beside_cpu(
-            name="cuCIM's batched decoding alone", ours=decoding, note="stored tiles, in one call: an upper bound"
+    runs = {
+        "cuCIM's batched decoding alone, stored tiles": partial(
+            tile_peers.batched_decoding_rate, str(large.path), device
         ),
-    ]
+        "tiles, cuCIM decoding and CuPy energy": partial(warm_rate, usual, folder, device, CORES, "cucim"),
+    }
+    # In a child, since cuCIM crashes where its GPU libraries do not fit.
+    with multiprocessing.get_context("spawn").Pool(1) as child:
+        for name, run in runs.items():
+            try:
+                figures.append(beside_cpu(name=name, ours=child.apply_async(run).get(CUCIM_TIMEOUT_S), goal=3))
+            except (multiprocessing.TimeoutError, RuntimeError, SlideError) as error:
+                return [*figures, beside_cpu(name=name, ours=0, goal=3, note=f"crashed, hung or failed: {error!r}")]
+    return figures
 
 
 if __name__ == "__main__":
