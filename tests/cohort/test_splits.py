@@ -114,6 +114,11 @@ def test_a_growing_cohort_keeps_its_ratios(split):
     assert [patients_in(table)[label, part] for label in "ab" for part in ("train", "val", "test")] == [21, 3, 6] * 2
 
 
+def test_an_id_that_lost_its_zeros_in_some_rows_is_still_one_patient(split):
+    table = split([*rows_of(40), *((f"{n:03d}-x", str(n), "b", None) for n in range(40))])
+    assert (table.groupby(table["patient"].astype(int))["split"].nunique() == 1).all()
+
+
 def test_corrected_ids_move_nobody(split):
     rows = rows_of(40)
     before = split(rows)

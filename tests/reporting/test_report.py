@@ -7,6 +7,7 @@ import sys
 
 import cv2
 import numpy as np
+import pandas as pd
 import pytest
 
 from tests.reporting.workspaces import AWKWARD_ID, CLASSES, REDS, VALUES, write_workspace
@@ -17,6 +18,7 @@ from wisemae_ray.reporting.inventory import take_inventory
 from wisemae_ray.reporting.selection_section import selection_blocks
 from wisemae_ray.stages.report import write_report
 from wisemae_ray.workspace.files import as_path, read_table, write_table
+from wisemae_ray.workspace.keys import Result
 
 BROWSER_FLAGS = [
     "--disable-gpu",
@@ -52,6 +54,18 @@ def test_the_page_leads_with_the_model_that_validation_chose_and_gives_its_warni
     assert "Wrong: 1 of 8 test slides 0009" in text
     assert "wavelet=haar wise 0.900 0.800 to 0.950" in text
     assert "damaged" not in text
+
+
+def test_an_unfamiliar_new_slide_is_warned_of(out):
+    result = Result(out, "predictions", "wise", {})
+    result.begin()
+    rows = {"slide_id": ["01", "02"], "prediction": "a", "prob_a": 0.75, "unfamiliar": [False, True]}
+    write_table(result.folder / "predictions.csv", pd.DataFrame(rows))
+
+    assert (
+        "predictions mean little (1): 02. Predictions slide_id prediction unfamiliar prob_a 01 a False 0.750"
+        in words(out)
+    )
 
 
 def test_close_ups_are_the_slides_pixels_in_the_order_of_their_values(out):

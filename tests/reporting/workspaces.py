@@ -79,9 +79,17 @@ def _write_slides(folders, ids, path):
     for number, slide_id in enumerate(ids):
         write_bytes(folders["tiles"] / f"regions/{slide_id}.parquet", regions.to_parquet())
         write_features(
-            folders["features"] / f"{slide_id}.h5", np.full((8, 3), number, np.float16), COORDS, slide_id=slide_id, encoder="none",
-            fingerprint=source.fingerprint, size_px=SIZE, slide_mpp=0.25, width_px=4 * SIZE, height_px=2 * SIZE,
-        )  # fmt: skip
+            folders["features"] / f"{slide_id}.h5",
+            np.full((8, 3), number, np.float16),
+            COORDS,
+            slide_id=slide_id,
+            encoder="none",
+            fingerprint=source.fingerprint,
+            size_px=SIZE,
+            slide_mpp=0.25,
+            width_px=4 * SIZE,
+            height_px=2 * SIZE,
+        )
     for folder in (folders["tiles"], folders["features"]):
         for record in records:
             write_bytes(folder / f"thumbnails/{record.slide_id}.jpg", thumbnail)

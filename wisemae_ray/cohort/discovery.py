@@ -152,7 +152,9 @@ def _by_id(named: Iterable[tuple[str, UPath]]) -> dict[str, UPath]:
     paths: dict[str, UPath] = {}
     for name, path in named:
         if re.search("[\ud800-\udfff]", name):
-            raise InputError(f"The name {name!a} in {dirname(path.path)!a} is not valid UTF-8. Rename the file.")
+            raise InputError(
+                f"The name {name!a} in {dirname(path.path)!a} is not text. Rename it, or set PYTHONUTF8=1."
+            )
         # macOS stores an accent as a character of its own. The ID must not depend on that.
         slide_id = unicodedata.normalize("NFC", name)
         first = paths.setdefault(slide_id, path)

@@ -70,7 +70,7 @@ def _without_overlap(
     if torn and settings.on_overlap == "error":
         raise InputError(
             f"{source} puts patients in two splits ({len(torn):,}): {some(torn, 20)}. Correct it, or keep only their "
-            "most held-out slides with --split.on_overlap drop."
+            "most held-out slides with --split.on_overlap drop. Identical files count as one patient's."
         )
     kept = {
         slide_id: split for slide_id, split in placed if split == max(splits_of[patients[slide_id]], key=SPLITS.index)

@@ -9,6 +9,7 @@ from wisemae_ray.cohort.allotment import Group, allot
 from wisemae_ray.cohort.barcodes import barcode_patient
 from wisemae_ray.cohort.grouping import count_patients, link
 from wisemae_ray.cohort.history import History
+from wisemae_ray.cohort.matching import patient_key
 from wisemae_ray.cohort.own_split import OwnFold, own_folds
 from wisemae_ray.cohort.records import SPLITS, Cohort, counted
 from wisemae_ray.config.split import SplitSettings
@@ -94,8 +95,9 @@ def check_trainable(splits: pd.DataFrame) -> None:
 
 
 def _link_patients(slides: pd.DataFrame, notes: list[str]) -> list[str]:
-    """Name each slide's patient, merging those who share a barcode or a file's bytes."""
-    patients = link(slides["patient"].tolist(), map(barcode_patient, slides["slide_id"]))
+    """Name each slide's patient, merging 007 with 7, and those who share a barcode or a file's bytes."""
+    names = slides["patient"].tolist()
+    patients = link(names, map(patient_key, names), map(barcode_patient, slides["slide_id"]))
     merged = link(patients, slides["fingerprint"])
     copies = [name for name, before, after in zip(slides["slide_id"], patients, merged, strict=True) if before != after]
     if 2 * len(set(merged)) < len(set(patients)):

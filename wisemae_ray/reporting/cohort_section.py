@@ -24,8 +24,8 @@ def _describe(cohort: pd.DataFrame) -> list[Block]:
     tables: list[Block] = [_splits(cohort)]
     alerts: list[Block] = []
     for factor, corner, advice in (
-        ("site", "Site", " Splitting by site tests for that."),
         ("resolution", "µm per pixel", ""),
+        ("site", "Site", " Splitting by site tests for that."),
     ):
         cases = labelled.dropna(subset=factor).drop_duplicates(["patient", "label", factor])
         if cases.empty:
@@ -34,7 +34,7 @@ def _describe(cohort: pd.DataFrame) -> list[Block]:
         if warning := confounding(counts, factor):
             alerts.append(Alert(warning + advice))
         largest = counts.index.isin(counts.sum(axis=1).nlargest(_MOST_LEVELS).index)
-        caption = f"Patients by {factor}" + ("" if largest.all() else f" (the {_MOST_LEVELS} largest of {len(counts)})")
+        caption = f"Patients by {factor}" + ("" if largest.all() else f" ({_MOST_LEVELS} of {len(counts)})")
         tables.append(counts_table(caption, corner, counts[largest], shaded=True))
     if cohort["enlarged"].any():
         counts = cohort.groupby(cohort["label"].fillna("unlabelled"))["enlarged"].agg(["sum", "size"])

@@ -43,7 +43,7 @@ def draw_selection(thumbnail: np.ndarray, extent_px: tuple[int, int], coords: Ar
     """Return the RGB thumbnail with the squares outlined from within, and all else faded."""
     chosen = _paint(thumbnail, extent_px, coords, size_px, np.zeros(len(np.asarray(coords)))) >= 0
     picture = np.where(chosen[..., None], thumbnail, cv2.convertScaleAbs(thumbnail, alpha=0.6, beta=0.4 * 255))
-    width = 2 if size_px * thumbnail.shape[1] > 20 * extent_px[0] else 1
+    width = int(np.clip(size_px * thumbnail.shape[1] / extent_px[0] / 10, 1, 3))
     inner = cv2.erode(chosen.astype(np.uint8), np.ones((2 * width + 1,) * 2, np.uint8), borderValue=(0,))
     picture[chosen & (inner == 0)] = SELECTION_RGB
     return picture

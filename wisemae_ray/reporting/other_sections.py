@@ -2,6 +2,7 @@
 
 import yaml
 
+from wisemae_ray.cohort.records import counted
 from wisemae_ray.console import duration
 from wisemae_ray.reporting.blocks import (
     MOST_ROWS,
@@ -47,13 +48,17 @@ def sweep_blocks(entry: Entry) -> list[Block]:
 
 
 def prediction_blocks(entry: Entry) -> list[Block]:
-    blocks: list[Block] = []
+    predictions = read_table(entry.folder / "predictions.csv")
+    unfamiliar = predictions["slide_id"][predictions["unfamiliar"]].tolist()
+    blocks: list[Block] = [
+        *map(Alert, counted("New slides unlike the training slides, whose predictions mean little", unfamiliar))
+    ]
     if (metrics := entry.table("metrics.csv")) is not None:
         figures = figures_of(metrics)
         groups = metrics[["model", "split"]].drop_duplicates().to_numpy()
         rows = [[model, *(figures[model, split, name] for name in METRICS)] for model, split in groups]
         blocks.append(Table("Against the given labels", ["Model", *METRICS.values()], rows))
-    return [*blocks, text_table("Predictions", read_table(entry.folder / "predictions.csv"))]
+    return [*blocks, text_table("Predictions", predictions)]
 
 
 def stage_blocks(entry: Entry) -> list[Block]:

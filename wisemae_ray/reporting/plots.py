@@ -56,7 +56,7 @@ def chart(width_in: float, height_in: float, kind: type[Figure] = Figure) -> Ite
 def loss_curve(history: pd.DataFrame, validation: pd.DataFrame | None) -> bytes:
     """Draw the loss against the step, as SVG. A long run is averaged over spans of steps."""
     spans = history[["step", "loss"]].groupby(np.arange(len(history)) // -(-len(history) // _MOST_POINTS)).mean()
-    with chart(5.6, 3.2) as figure:
+    with chart(5.2, 3.2) as figure:
         axes = figure.subplots()
         axes.plot(spans["step"], spans["loss"], linewidth=1.3, marker="." * (len(spans) == 1), label="training")
         if validation is not None and len(validation):

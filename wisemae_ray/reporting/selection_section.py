@@ -17,7 +17,7 @@ _REGIONS_IN_CLOSE_UP = 4
 
 def selection_blocks(inventory: Inventory) -> list[Block]:
     # With a supplied encoder nothing is selected, and the features' thumbnails show the slides.
-    entries = inventory.of("tiles", "features")
+    entries = inventory.of("tiles") or inventory.of("features")
     if not entries:
         return []
     entry, cohort = entries[0], inventory.cohort()

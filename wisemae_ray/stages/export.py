@@ -34,6 +34,8 @@ def export_study(study: Study) -> UPath:
     prepare_features([study])
     if study.error:
         raise study.error
+    if study.cohort.classes:
+        study.keep_splits()  # Models will be trained on them elsewhere.
     return _to_clam(study.out, {fold: levels[0] for fold, levels in study.features.items()}, study.labelled_splits())
 
 
