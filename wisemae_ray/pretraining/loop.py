@@ -7,6 +7,7 @@ import cv2
 import torch
 
 from wisemae_ray.errors import InputError
+from wisemae_ray.pretraining.allocator import keep_freed_memory
 from wisemae_ray.pretraining.checkpoints import CheckpointWriter, all_finite, load_latest
 from wisemae_ray.pretraining.history import History, Moment
 from wisemae_ray.pretraining.job import DivergedError, PretrainJob, check_job
@@ -26,6 +27,8 @@ _CHECKPOINT_EVERY_S = 600
 def pretrain(job: PretrainJob, device: torch.device, threads: int) -> None:
     """Train with the other workers of the default process group, or alone if there is none."""
     torch.set_num_threads(threads if device.type == "cpu" else 1)
+    if device.type == "cpu":
+        keep_freed_memory()
     cv2.setNumThreads(0)  # The loader has its own threads.
     team, reader = Team.current(), ShardReader(job.shards)
     check_job(job.settings, job.tile_px, reader.tiles, memory_bytes=None)

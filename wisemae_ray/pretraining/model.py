@@ -5,7 +5,7 @@ Only visible patches are embedded, and only masked ones leave the decoder's last
 those of the full computation.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -81,20 +81,38 @@ class MaskedAutoencoder(nn.Module):
             nn.init.normal_(token, std=0.02, generator=generator)
 
     def forward(self, pixels: Tensor, shuffle: Tensor) -> Reconstruction:
-        encoded = self.encode(pixels, shuffle)
+        patches, visible = pick_patches(pixels, shuffle), self.shape.visible
+        encoded = self.encoder(self.normalise(patches[:, :visible]), shuffle[:, :visible])
         predicted = self.decoder(encoded, shuffle)
-        target = self.normalise(pick_patches(pixels, shuffle[:, self.shape.visible :]))
+        target = self.normalise(patches[:, visible:])
         if self.norm_pix:
             variance, mean = torch.var_mean(target, dim=2, keepdim=True)
-            target = (target - mean) * (variance + NORM_PIX_EPS).rsqrt()
-        return Reconstruction(F.mse_loss(predicted.to(target.dtype), target) * len(pixels), encoded, predicted)
+            target.sub_(mean).mul_((variance + NORM_PIX_EPS).rsqrt())
+        return Reconstruction(_SquaredError.apply(predicted, target) / target[0].numel(), encoded, predicted)
 
     def encode(self, pixels: Tensor, shuffle: Tensor) -> Tensor:
         places = shuffle[:, : self.shape.visible]
         return self.encoder(self.normalise(pick_patches(pixels, places)), places)
 
     def normalise(self, patches: Tensor) -> Tensor:
+        if patches.is_cpu:
+            return patches.float().mul_(self.pixel_scale).add_(self.pixel_shift)
         return torch.addcmul(self.pixel_shift, patches, self.pixel_scale)
+
+
+class _SquaredError(torch.autograd.Function):
+    """The sum of squared differences, in half of `mse_loss`'s passes over memory. It overwrites the target."""
+
+    @staticmethod
+    def forward(ctx: Any, predicted: Tensor, target: Tensor) -> Tensor:
+        ctx.save_for_backward(target.sub_(predicted))
+        ctx.dtype = predicted.dtype
+        return torch.linalg.vector_norm(target, dim=2).square().sum()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (difference,) = ctx.saved_tensors
+        return torch.mul(difference, -2 * gradients[0], out=torch.empty_like(difference, dtype=ctx.dtype)), None
 
 
 def pick_patches(pixels: Tensor, places: Tensor) -> Tensor:
@@ -102,8 +120,9 @@ def pick_patches(pixels: Tensor, places: Tensor) -> Tensor:
     side = pixels.shape[1] // PATCH_PX
     # A patch's row is 48 bytes, which move much faster as six words.
     words = pixels.view(len(pixels), side, PATCH_PX, side, -1).view(torch.int64)
-    tiles = torch.arange(len(pixels), device=pixels.device)[:, None]
-    return words[tiles, places // side, :, places % side].flatten(2).view(torch.uint8)
+    patches = words.transpose(2, 3).reshape(len(pixels) * side**2, -1)
+    first_patches = torch.arange(0, len(patches), side**2, device=pixels.device)
+    return F.embedding(first_patches[:, None] + places, patches).view(torch.uint8)
 
 
 def initialise(module: nn.Module, generator: torch.Generator) -> None:

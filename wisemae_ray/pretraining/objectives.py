@@ -1,4 +1,4 @@
-"""The three losses. Each is a sum over tiles that does not depend on how a batch is divided among workers and passes."""
+"""The three losses. Each is a sum over tiles, the same however workers and micro-batches divide a batch."""
 
 import math
 from collections.abc import Sequence
