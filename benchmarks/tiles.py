@@ -186,10 +186,11 @@ def on_gpu(folder: Path, device: str, quick: bool) -> list[Figure]:
     # In a child, since cuCIM crashes where its GPU libraries do not fit.
     with multiprocessing.get_context("spawn").Pool(1) as child:
         for name, run in runs.items():
+            goal = 3 if name.startswith("tiles") else None
             try:
-                figures.append(beside_cpu(name=name, ours=child.apply_async(run).get(CUCIM_TIMEOUT_S), goal=3))
+                figures.append(beside_cpu(name=name, ours=child.apply_async(run).get(CUCIM_TIMEOUT_S), goal=goal))
             except (multiprocessing.TimeoutError, RuntimeError, SlideError) as error:
-                return [*figures, beside_cpu(name=name, ours=0, goal=3, note=f"crashed, hung or failed: {error!r}")]
+                return [*figures, beside_cpu(name=name, ours=0, goal=goal, note=f"crashed, hung or failed: {error!r}")]
     return figures
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ def cucim_levels(path: Path, stored: list[StoredTiles], name: str, device: str, 
     ]
 
 
-def read_batch(
+def _read_batch(
     image: Any, locations: list[tuple[int, int]], size: tuple[int, int], level: int, device: str
 ) -> np.ndarray:
     """Return (locations, height, width, 3) pixels on the host."""
@@ -58,16 +58,9 @@ def _level(image: Any, index: int, tiles: StoredTiles, name: str, device: str) -
         """cuCIM divides by its own inexact factor and rounds down, so aim inside the pixel."""
         return math.ceil((position + 0.25) * downsample) if index else position
 
-    def decode(places: Sequence[tuple[int, int]]) -> Iterator[np.ndarray]:
-        present = [place for place in places if not tiles.is_absent(*place)]
-        # For a damaged tile cuCIM prints a line and returns whatever its buffer held.
-        tiles.verify(present)
-        locations = [(at_level_0(column * size[0]), at_level_0(row * size[1])) for row, column in present]
+    def decode(places: Sequence[tuple[int, int]]) -> np.ndarray:
+        locations = [(at_level_0(column * size[0]), at_level_0(row * size[1])) for row, column in places]
         with failing_as_slide(name, "cuCIM cannot decode the stored tiles"):
-            decoded = (
-                dict(zip(present, read_batch(image, locations, size, index, device), strict=True)) if present else {}
-            )
-        for place in places:
-            yield from [decoded[place]] if place in decoded else tiles.decode([place])
+            return _read_batch(image, locations, size, index, device)
 
     return dataclasses.replace(tiles.as_level(), decode=decode)

@@ -47,11 +47,8 @@ def _levels(path: Path, name: str, reader: str, device: str, stack: ExitStack) -
 
         offered = cucim_levels(path, stored, name, device, stack)
     # A level that the chosen library would interpolate, misplace or miscolour is read as stored, so readers agree.
-    exact = {level.factor: level for level in offered if level.exact}
-    return [
-        level if (level := exact.get(tiles.factor)) and tiles.agrees_with(level) else tiles.as_level()
-        for tiles in stored
-    ]
+    by_factor = {level.factor: level for level in offered}
+    return [tiles.decoded_by(by_factor.get(tiles.factor)) for tiles in stored]
 
 
 def _stored_pyramid(path: Path, name: str, stack: ExitStack) -> list[StoredTiles]:

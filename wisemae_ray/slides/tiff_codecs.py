@@ -1,5 +1,6 @@
 """A TIFF tile's bytes to RGB, in the colour space that the scanner meant."""
 
+import re
 from collections.abc import Callable
 
 import cv2
@@ -18,6 +19,8 @@ _JPEG_START = b"\xff\xd8"
 _ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # One more byte follows: 0 is RGB, 1 YCbCr.
 _CODESTREAM_START = b"\xff\x4f\xff\x51"
 _CODING_STYLE = b"\xff\x52"
+_PACKETS_START, _CODESTREAM_END = b"\xff\x93", b"\xff\xd9"
+_MARKER_AMONG_PACKETS = re.compile(rb"\xff[\x90\x91\x93-\xff]")
 
 Decoder = Callable[[bytes, int], np.ndarray]
 """Takes a tile's bytes and its index in the page, and gives (height, width, samples) uint8."""
@@ -56,8 +59,12 @@ def _jpeg_decoder(page: TiffPage, sample: bytes) -> Decoder:
 def _jpeg_2000_decoder(page: TiffPage, sample: bytes) -> Decoder:
     stores_ycbcr = page.compression == COMPRESSION.APERIO_JP2000_YCBC or page.photometric == PHOTOMETRIC.YCBCR
     convert = stores_ycbcr and not _decodes_to_rgb(sample)
+    # Some encoders put markers between packets, and then the test says nothing.
+    testable = sample.startswith(_CODESTREAM_START) and _packets_look_sound(sample)
 
     def decode(data: bytes, _: int) -> np.ndarray:
+        if testable and not _packets_look_sound(data):
+            raise ValueError("its JPEG 2000 packets are cut short or overwritten")
         pixels = imagecodecs.jpeg2k_decode(data, numthreads=1)
         if not convert:
             return pixels
@@ -65,6 +72,14 @@ def _jpeg_2000_decoder(page: TiffPage, sample: bytes) -> Decoder:
         return cv2.cvtColor(ycrcb, cv2.COLOR_YCrCb2RGB)
 
     return decode
+
+
+def _packets_look_sound(tile: bytes) -> bool:
+    """OpenJPEG decodes overwritten packets to a wrong picture. But sound ones hold no marker, nor a run of zeros."""
+    start, end = tile.find(_PACKETS_START) + 2, tile.rfind(_CODESTREAM_END)
+    return (
+        2 <= start <= end and not _MARKER_AMONG_PACKETS.search(tile, start, end) and bytes(256) not in tile[start:end]
+    )
 
 
 def _decodes_to_rgb(tile: bytes) -> bool:

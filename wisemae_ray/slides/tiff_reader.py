@@ -1,5 +1,6 @@
 """Read Aperio, Philips, OME and generic TIFF: tifffile finds the tiles, and each is decoded as stored."""
 
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -60,10 +61,25 @@ class StoredTiles:
     def has_absent_tiles(self) -> bool:
         return not self._sizes.all()
 
-    def is_absent(self, row: int, column: int) -> bool:
+    def _is_absent(self, row: int, column: int) -> bool:
         return not self._sizes[row * self._columns + column]
 
-    def agrees_with(self, level: Level) -> bool:
+    def decoded_by(self, offered: Level | None) -> Level:
+        """Return another library's level, with damage checked for. If it has none that agrees, return our own."""
+        if offered is None or not offered.exact or not self._agrees_with(offered):
+            return self.as_level()
+
+        def decode(places: Sequence[tuple[int, int]]) -> Iterator[np.ndarray]:
+            present = [place for place in places if not self._is_absent(*place)]
+            # For a damaged tile cuCIM returns whatever its buffer held, and OpenSlide notices only some.
+            self._verify(present)
+            decoded = dict(zip(present, offered.decode(present) if present else [], strict=True))
+            for place in places:
+                yield from [decoded[place]] if place in decoded else self.decode([place])
+
+        return dataclasses.replace(self.as_level(), decode=decode)
+
+    def _agrees_with(self, level: Level) -> bool:
         """Whether another library gives the same pixels for the tile with the most bytes, which is never blank."""
         if (level.tile_width_px, level.tile_height_px) != (self.width_px, self.height_px):
             return False
@@ -78,7 +94,7 @@ class StoredTiles:
                 pixels = self._decode(row, column)
             yield pixels
 
-    def verify(self, places: Sequence[tuple[int, int]]) -> None:
+    def _verify(self, places: Sequence[tuple[int, int]]) -> None:
         """Raise SlideError if one of the tiles is damaged."""
         for row, column in places:
             with self._failing_at(row, column):
@@ -96,7 +112,7 @@ class StoredTiles:
         return height, min(self.width_px, self.page.imagewidth - column * self.width_px)
 
     def _decode(self, row: int, column: int) -> np.ndarray:
-        if self.is_absent(row, column):
+        if self._is_absent(row, column):
             return np.full((self.height_px, self.width_px, 3), WHITE, np.uint8)
         indices = range(row * self._columns + column, self._planes * self._per_plane, self._per_plane)
         planes = [self._decode_bytes(self._read(index), index) for index in indices]

@@ -1,0 +1,117 @@
+"""The mask, on pictures at 4 microns per pixel that pass through JPEG as a pyramid level does."""
+
+import cv2
+import numpy as np
+import pytest
+import simplejpeg
+import tifffile
+
+from tests.drawn_slides import glass, tissue
+from wisemae_ray.selection.tissue import find_tissue
+
+TISSUE = np.tile(cv2.resize(tissue(2048, 2048), (128, 128), interpolation=cv2.INTER_AREA), (3, 3, 1))
+PENS = {"blue": (30, 60, 160), "green": (30, 140, 70), "black": (20, 20, 20), "red": (200, 30, 40)}
+
+
+def mask_of(picture, **options):
+    stored = simplejpeg.encode_jpeg(np.ascontiguousarray(picture.clip(0, 255), np.uint8), 80, colorsubsampling="420")
+    return find_tissue(halved(simplejpeg.decode_jpeg(stored)), 32, **options)
+
+
+def halved(picture):
+    return cv2.resize(picture, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+
+
+def on_glass(piece, tint=(243, 243, 243)):
+    picture = glass(512, 512)
+    picture[128 : 128 + len(piece), 64 : 64 + piece.shape[1]] = piece
+    return picture * (np.array(tint) / 243)
+
+
+def inked(picture, colour, opacity):
+    stroke = np.zeros(picture.shape[:2], np.uint8)
+    cv2.line(stroke, (len(picture) // 5, 0), (len(picture) // 2, len(picture) * 4 // 5), 255, 30, cv2.LINE_AA)
+    cover = stroke[..., None] / 255 * opacity
+    return picture * (1 - cover) + cover * colour, halved(stroke) > 127
+
+
+@pytest.mark.parametrize("tint", [(243, 243, 243), (240, 228, 234), (225, 230, 238), (255, 255, 255)])
+@pytest.mark.parametrize("strength", [1, 0.2])
+def test_tissue_is_found_on_any_glass_even_if_pale(tint, strength):
+    found = mask_of(on_glass(243 - (243.0 - TISSUE) * strength, tint)).tissue
+
+    assert found[64:, 32:224].mean() > 0.97
+    assert found.sum() - found[63:, 31:225].sum() < 0.01 * found.sum()
+
+
+def test_a_slide_without_glass_is_all_tissue():
+    assert mask_of(TISSUE).tissue.all()
+
+
+def test_fat_is_tissue():
+    generator = np.random.default_rng(0)
+    cells = cv2.Subdiv2D((0, 0, 1536, 1536))
+    cells.insert((np.mgrid[45:1500:85, 45:1500:85].reshape(2, -1).T + generator.uniform(-30, 30, (324, 2))).tolist())
+    fat = glass(1536, 1536)
+    cv2.polylines(fat, [wall.astype(np.int32) for wall in cells.getVoronoiFacetList([])[0]], True, (220, 175, 205), 2)
+
+    assert mask_of(on_glass(halved(halved(fat)))).tissue[75:245, 43:213].mean() > 0.95
+
+
+@pytest.mark.parametrize("opacity", [1, 0.65])
+@pytest.mark.parametrize("pen", PENS)
+def test_ink_is_left_out_on_glass_and_on_tissue(pen, opacity):
+    picture, stroke = inked(on_glass(TISSUE), PENS[pen], opacity)
+
+    mask = mask_of(picture)
+
+    assert mask.artefact[stroke].mean() > 0.99
+    assert mask.tissue[64:, 160:224].mean() > 0.97
+
+
+def test_glass_with_smudges_dust_and_a_black_border_has_no_tissue():
+    generator = np.random.default_rng(0)
+    picture = generator.normal((240, 232, 236), 0.7, (512, 512, 3))
+    for index, colour in enumerate([(120, 120, 120), (170, 150, 130), (200, 170, 200), (190, 190, 200)]):
+        cover = cv2.GaussianBlur(cv2.circle(np.zeros((512, 512)), (90 + 115 * index, 90), 40, 1, -1), (0, 0), 8)
+        cover = cv2.circle(cover, (90 + 115 * index, 240), 40, 1, -1)[..., None]
+        picture = picture * (1 - cover) + cover * colour
+    picture[generator.integers(350, 512, 300), generator.integers(0, 512, 300)] = 150
+    picture[:, :20] = 0
+
+    mask = mask_of(picture)
+
+    assert not mask.tissue.any()
+    assert mask.artefact[:, :10].all()
+
+
+def test_a_blue_stain_is_tissue_where_it_prevails_or_the_user_says_so():
+    blue = (TISSUE[..., 1:2] * np.array([0.6, 1.0, 1.5])).clip(0, 255)
+    partly = on_glass(np.hstack([TISSUE[:, :300], blue[:, :84]]))
+
+    assert mask_of(on_glass(blue)).tissue[64:, 32:224].mean() > 0.97
+    assert mask_of(partly, exclude_ink=False).tissue[64:, 32:224].mean() > 0.97
+    assert mask_of(partly).tissue[64:, 185:224].mean() < 0.1
+
+
+def test_real_tumours_however_blue_are_never_ink(real_data):
+    files = sorted((real_data / "lung-tiles").glob("*/*.jpeg"))[::2][:1600]
+    tiles = [
+        cv2.resize(simplejpeg.decode_jpeg(file.read_bytes()), (14, 14), interpolation=cv2.INTER_AREA) for file in files
+    ]
+
+    mask = mask_of(np.reshape(tiles, (40, 40, 14, 14, 3)).swapaxes(1, 2).reshape(560, 560, 3))
+
+    assert mask.tissue.all()
+
+
+@pytest.mark.parametrize("pen", PENS)
+def test_ink_on_real_tissue(real_data, pen):
+    clean = tifffile.imread(real_data / "slides" / "pancreas-40x.tif", key=2)
+    picture, stroke = inked(clean, PENS[pen], 0.65)
+
+    mask, expected = mask_of(picture), mask_of(clean)
+
+    assert not expected.artefact.any()
+    assert mask.artefact[stroke].mean() > 0.99
+    assert mask.tissue.sum() > expected.tissue.sum() - 1.6 * stroke.sum()
