@@ -65,7 +65,9 @@ def test_a_damaged_tile_is_an_error_and_never_filler(tmp_path, layout, reader, s
         page = tiff.pages.first
         first, last = (int(page.databytecounts[3] * share) for share in (start, stop))
         file.seek(page.dataoffsets[3] + first)
-        file.write(np.random.default_rng(0).bytes(last - first) if noise else bytes(last - first))
+        file.write(
+            np.random.default_rng(0).integers(240, 256, last - first, np.uint8) if noise else bytes(last - first)
+        )
 
     with pytest.raises(SlideError, match=rf"{path.name}: the stored tile at x=0, y=(240|256) is damaged"):
         square_of(path, (0, 0), 600, reader=reader)

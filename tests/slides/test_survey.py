@@ -112,6 +112,7 @@ def test_real_slides_have_the_scales_that_their_notes_give(real_data):
 
 def test_planning_loads_no_heavy_library():
     heavy = {"torch", "numba", "cv2", "openslide", "cucim", "pywt", "ray"}
-    code = "import sys, wisemae_ray.slides.survey, wisemae_ray.slides.geometry, wisemae_ray.selection.annotations; print(*sys.modules)"
+    modules = ", ".join(f"wisemae_ray.{name}" for name in ("slides.survey", "slides.geometry", "selection.annotations"))
+    code = f"import sys, {modules}; print(*sys.modules)"
 
     assert not heavy & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

@@ -19,6 +19,7 @@ from wisemae_ray.slides.storage import Heartbeat
 from wisemae_ray.slides.survey import SlideSource
 
 MAX_TILES = 6_000_000  # On a slide's grid, glass included.
+_LEAST_STAINED = 0.05  # A tile inside a filled gap may still be blank.
 _SUBPIXEL_BITS = 4
 
 
@@ -38,7 +39,7 @@ class TissueLayout:
         def share(picture: np.ndarray) -> np.ndarray:
             return self.mask.shares(picture, corners, self.geometry.tile_px)
 
-        usable = (share(self.mask.tissue) >= self.min_tissue) & (share(self.mask.stained) > 0)
+        usable = (share(self.mask.tissue) >= self.min_tissue) & (share(self.mask.stained) >= _LEAST_STAINED)
         usable &= share(self.mask.artefact) == 0
         return usable if self.allowed is None else usable & (share(self.allowed) == 1)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 MASK_MPP = 8.0
 
+_GLASS = 240  # Colours are judged after glass is balanced to this grey.
 _LEAST_CHROMA = 4  # Of 255, against the glass.
 _LEAST_PINK = 1.2  # Likewise, along eosin's colour and over 90 microns: fat is nearly all empty cells.
 _SMUDGE_CHROMA = 10
@@ -26,7 +27,7 @@ class TissueMask:
     """(height, width) uint8 pictures of 0 and 1."""
 
     tissue: np.ndarray  # With its small gaps filled.
-    stained: np.ndarray  # The part of `tissue` that has colour itself.
+    stained: np.ndarray  # The part of `tissue` that is darker than glass.
     artefact: np.ndarray  # Ink, borders and excluded areas: nothing that touches them is used.
     factor: int  # Level-0 pixels along the side of one pixel.
 
@@ -48,7 +49,7 @@ def find_tissue(pixels: np.ndarray, factor: int, *, exclude_ink: bool = True) ->
     # A median keeps edges, so the outline of a smooth shape is no texture.
     roughness = cv2.absdiff(grey, cv2.medianBlur(grey, 3))
     texture = cv2.boxFilter(np.minimum(roughness, 8), -1, (5, 5), normalize=False)
-    balanced = cv2.transform(pixels, np.diag(240 / _glass_colour(pixels, texture)))
+    balanced = cv2.transform(pixels, np.diag(_GLASS / _glass_colour(pixels, texture)))
     chroma = np.subtract(*_extremes(*cv2.split(cv2.blur(balanced, (3, 3)))))
     coloured, textured = _ones(chroma >= _LEAST_CHROMA), _ones(texture >= _LEAST_TEXTURE)
     # In eighths, from an offset that keeps a faint green below zero.
@@ -62,7 +63,8 @@ def find_tissue(pixels: np.ndarray, factor: int, *, exclude_ink: bool = True) ->
     tissue = cv2.morphologyEx(coloured & textured & (1 - (artefact | smudge)), cv2.MORPH_CLOSE, _square(7))
     tissue = cv2.erode(_tidied(tissue, coloured), _square(3))  # Takes back what the blur spread.
     tissue &= 1 - artefact
-    return TissueMask(tissue=tissue, stained=tissue & coloured, artefact=artefact, factor=factor)
+    stained = tissue & (cv2.extractChannel(balanced, 1) <= _GLASS - 5)  # All stains absorb green.
+    return TissueMask(tissue=tissue, stained=stained, artefact=artefact, factor=factor)
 
 
 def _glass_colour(pixels: np.ndarray, texture: np.ndarray) -> np.ndarray:
@@ -79,7 +81,7 @@ def _artefacts(balanced: np.ndarray, texture: np.ndarray, structured: np.ndarray
         """Hue in degrees; the least and the most saturation, and the most value, of 255."""
         return cv2.inRange(hsv, (hue[0] // 2, vivid, 0), (hue[1] // 2, dull, dark)) & 1
 
-    black = having(dark=45) | having(dull=60, dark=90)
+    black = _clustered(having(dark=45) | having(dull=60, dark=90))
     if not exclude_ink:
         return cv2.dilate(black, _square(5))
     grey = _thick(having(dull=35, dark=150) | having(dull=115, dark=100))
@@ -88,7 +90,7 @@ def _artefacts(balanced: np.ndarray, texture: np.ndarray, structured: np.ndarray
     sure = black | grey | smooth
 
     # In some scans haematoxylin is as blue as 235 degrees, but then neither as vivid nor as dark as ink.
-    unlike_stain = having(hue=(70, 226), vivid=100) | having(hue=(226, 246), vivid=205)
+    unlike_stain = _clustered(having(hue=(70, 226), vivid=100) | having(hue=(226, 246), vivid=205))
     unlike_stain |= _thick(having(hue=(70, 200), vivid=40, dark=185), 3)
     unlike_stain |= _thick(having(hue=(200, 244), vivid=110, dark=205))
     if np.count_nonzero(unlike_stain & structured) < np.count_nonzero(structured) / 2:
@@ -127,6 +129,11 @@ def _tidied(mask: np.ndarray, coloured: np.ndarray) -> np.ndarray:
 
 def _extremes(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
+
+
+def _clustered(mask: np.ndarray) -> np.ndarray:
+    """Drop lone pixels, but keep thin lines."""
+    return mask & (cv2.boxFilter(mask, -1, (3, 3), normalize=False) >= 3)
 
 
 def _thick(mask: np.ndarray, side: int = 5) -> np.ndarray:
