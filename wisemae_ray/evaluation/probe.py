@@ -13,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from wisemae_ray.evaluation.metrics import prediction_table
 
 STRENGTHS = np.logspace(-4, 2, 7)  # scikit-learn's C, from the strongest penalty to the weakest.
+PATIENCE = 2  # Weak penalties are by far the slowest to fit, so the search ends after this many that do not help.
 
 
 def probe(model: str, vectors: Mapping[str, np.ndarray], rows: pd.DataFrame, seed: int) -> pd.DataFrame:
@@ -31,11 +32,13 @@ def probe(model: str, vectors: Mapping[str, np.ndarray], rows: pd.DataFrame, see
     unknown = scaler.transform(_matrix(vectors, held_out))
     is_val = (held_out["split"] == "val").to_numpy()
     truth = held_out["label"][is_val].tolist()
-    probabilities = min(
-        _along_path(known, train["label"].tolist(), unknown),
-        key=lambda chances: log_loss(truth, chances[is_val], labels=classes),
-    )
-    return prediction_table(model, seed, held_out, probabilities, classes)
+    tried, losses = [], []
+    for probabilities in _along_path(known, train["label"].tolist(), unknown):
+        tried.append(probabilities)
+        losses.append(log_loss(truth, probabilities[is_val], labels=classes))
+        if np.argmin(losses) < len(losses) - PATIENCE:
+            break
+    return prediction_table(model, seed, held_out, tried[np.argmin(losses)], classes)
 
 
 def _matrix(vectors: Mapping[str, np.ndarray], rows: pd.DataFrame) -> np.ndarray:
@@ -44,7 +47,8 @@ def _matrix(vectors: Mapping[str, np.ndarray], rows: pd.DataFrame) -> np.ndarray
 
 def _along_path(known: np.ndarray, labels: Sequence[str], unknown: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the probabilities at each strength. Each fit starts from the last, and so takes few steps."""
-    regression = LogisticRegression(max_iter=1000, warm_start=True)
+    # At the default tolerance, a fit with a weak penalty stops far from its optimum.
+    regression = LogisticRegression(tol=1e-6, max_iter=1000, warm_start=True)
     for strength in STRENGTHS:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # Validation judges such a fit like any other.

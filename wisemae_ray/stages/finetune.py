@@ -37,7 +37,8 @@ def _plan(study: Study) -> EncoderTrial:
     if config.tile_folder:
         del settings["tiles_per_slide"], settings["bag_size"]
     else:
-        study = replace(study, features=dict.fromkeys(study.folds, [sample_tiles(study)]))
+        samples = sample_tiles(study)
+        study = replace(study, features={fold: [samples] for fold in study.folds})
     return EncoderTrial.of(study, "finetunes", {"version": ALGORITHM_VERSION, "finetune": settings})
 
 

@@ -2,18 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from upath import UPath
 
 from wisemae_ray.config.root import Config
+from wisemae_ray.encoders.identity import check_encoder
 from wisemae_ray.errors import InputError, SlideError
+from wisemae_ray.slides.storage import no_heartbeat
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.cluster import uses_cluster
-from wisemae_ray.stages.embed import embed_job, embed_slides
+from wisemae_ray.stages.embed import embed_job
 from wisemae_ray.stages.embedded import local_cores
 from wisemae_ray.stages.placement import local_device
+from wisemae_ray.stages.slide_pool import SlideJob, process_slides
 from wisemae_ray.workspace.keys import decisive
+from wisemae_ray.workspace.ledger import SlideRecord
 
 if TYPE_CHECKING:
     from wisemae_ray.classifiers.saved import Classifier, SavedFold
@@ -56,21 +61,26 @@ def _as_trained(config: Config, fold: "SavedFold") -> Config:
 def _embed(
     config: Config, sources: Mapping[str, SlideSource], spec: str, coarser: int, scratch: UPath, bags: NewBags
 ) -> Mapping[str, UPath]:
+    job = embed_job(config, sources, spec, coarser)
     if len(sources) > 1 or uses_cluster():
-        features, records = embed_slides(config, sources, spec, coarser)
-        bags.failed |= {name: record.reason for name, record in records.items() if record.status == "failed"}
-        bags.enlarged |= {name for name, record in records.items() if record.outcome and record.outcome.enlarged}
-        return features.files
-    ((name, source),) = sources.items()
+        # A folder of its own: a new slide may have the ID of one whose features the workspace's results rest on.
+        job = replace(job, result=replace(job.result, name=f"predict-{job.result.name}"))
+        folder, records = job.result.folder, list(process_slides(job, lambda pending: check_encoder(spec)).values())
+    else:
+        folder, records = scratch, [_embed_here(job, scratch)]
+    bags.failed |= {record.slide_id: record.reason for record in records if record.status == "failed"}
+    bags.enlarged |= {record.slide_id for record in records if record.outcome and record.outcome.enlarged}
+    return {record.slide_id: folder / f"{record.slide_id}.h5" for record in records if record.tiles}
+
+
+def _embed_here(job: SlideJob, folder: UPath) -> SlideRecord:
+    (source,) = job.sources.values()
+    record = partial(SlideRecord, slide_id=source.slide_id, fingerprint=source.fingerprint)
     if source.problem:
-        bags.failed[name] = source.problem
-        return {}
-    work = embed_job(config, sources, spec, coarser).work
-    work.prepare(local_device(config), local_cores())
+        return record(status="failed", reason=source.problem)
+    job.work.prepare(local_device(job.config), local_cores())
     try:
-        outcome = work(source, scratch, local_cores(), lambda: None)
+        outcome = job.work(source, folder, local_cores(), no_heartbeat)
     except SlideError as error:
-        bags.failed[name] = str(error)
-        return {}
-    bags.enlarged |= {name} if outcome.enlarged else set()
-    return {name: scratch / f"{name}.h5"} if outcome.tiles else {}
+        return record(status="failed", reason=str(error))
+    return record(status="ok" if outcome.tiles else "empty", outcome=outcome)

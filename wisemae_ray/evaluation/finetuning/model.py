@@ -1,11 +1,11 @@
 """An encoder under a linear head, and its optimiser."""
 
 import math
+from collections import defaultdict
 
 import torch
 from timm.layers import DropPath
-from timm.models import VisionTransformer
-from timm.optim import param_groups_layer_decay
+from timm.models import VisionTransformer, group_parameters
 from torch import Tensor, nn
 
 from wisemae_ray.encoders.backbone import Backbone
@@ -14,6 +14,7 @@ DROP_PATH = 0.1
 HEAD_STD = 2e-5
 WEIGHT_DECAY = 0.05
 WARM_UP_SHARE = 0.05
+_TOP_LAYER = ("norm.", "fc_norm.", "head.", "fc.", "classifier.")  # timm's names for the last norm and the head.
 
 
 class TileClassifier(nn.Module):
@@ -37,13 +38,21 @@ class TileClassifier(nn.Module):
     def optimiser(self, layer_decay: float) -> torch.optim.AdamW:
         """Each group's `lr_scale` is its share of the head's rate."""
         encoder = self.backbone.model
+        named = dict(encoder.named_parameters()) | dict(self.head.named_parameters("new_head"))
+        numbered = group_parameters(encoder, encoder.group_matcher(coarse=False), reverse=True)
+        layers = {name: layer for name, layer in numbered.items() if not name.startswith(_TOP_LAYER)}
+        top = max(layers.values()) + 1
         exempt = encoder.no_weight_decay() if hasattr(encoder, "no_weight_decay") else ()
-        groups = param_groups_layer_decay(encoder, WEIGHT_DECAY, exempt, layer_decay=layer_decay)
-        groups += [
-            {"params": [self.head.weight], "weight_decay": WEIGHT_DECAY, "lr_scale": 1.0},
-            {"params": [self.head.bias], "weight_decay": 0.0, "lr_scale": 1.0},
-        ]
-        return torch.optim.AdamW(groups, fused=True)
+        groups = defaultdict(list)
+        for name, parameter in named.items():
+            groups[top - layers.get(name, top), parameter.ndim > 1 and name not in exempt].append(parameter)
+        return torch.optim.AdamW(
+            [
+                {"params": parameters, "lr_scale": layer_decay**depth, "weight_decay": WEIGHT_DECAY * decays}
+                for (depth, decays), parameters in groups.items()
+            ],
+            fused=True,
+        )
 
 
 def rate_share(step: int, steps: int) -> float:
