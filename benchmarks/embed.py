@@ -14,13 +14,12 @@ import numpy as np
 
 from benchmarks.figures import Figure, main
 from benchmarks.tiles import CORES, SETTINGS, make_slide
+from benchmarks.untrained import write_untrained
 from benchmarks.usual_embedding import embed_as_usual
 from wisemae_ray.config.embed import EmbedSettings
 from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.encoders.embedding import embed_slide
 from wisemae_ray.encoders.loading import load_encoder
-from wisemae_ray.pretraining.objectives import build_objective
-from wisemae_ray.pretraining.timm_folder import save_encoder
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.workspace.features import read_features
 from wisemae_ray.workspace.files import as_path
@@ -43,13 +42,6 @@ def measure(device: str, quick: bool) -> list[Figure]:
             slides = [make_slide(Path(scratch), layout, side_px, short_period=True) for layout in layouts]
             figures += compare(model, slides, Path(scratch), device)
     return figures
-
-
-def write_untrained(settings: PretrainSettings, folder: Path, seed: int = 0) -> str:
-    """Write the encoder that a pretraining with this seed starts from."""
-    encoder = build_objective(settings, SETTINGS.size, 1, seed).autoencoder.encoder
-    save_encoder(encoder, settings, SETTINGS.size, None, as_path(folder))
-    return str(folder)
 
 
 def compare(model: str, slides: Sequence[SlideSource], folder: Path, device: str) -> list[Figure]:
