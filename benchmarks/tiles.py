@@ -42,12 +42,15 @@ def measure(device: str, quick: bool) -> list[Figure]:
         if device == "cuda":
             return on_gpu(folder, device, quick)
         figures = []
+        ours(make_slide(folder, "generic", 4_099, short_period=True), folder)  # Start-up has its own row.
         for layout, (kind, goal) in KINDS.items():
             source = make_slide(folder, layout, 5_003 if quick else 22_403, quick)
             repeats = 1 if quick or layout == "aperio-j2k" else 3
             figures += tiling(source, folder, kind, goal, repeats)
             if layout != "aperio-j2k":
                 figures.append(reading(source, kind))
+            if layout == "generic":
+                figures.append(diverse(source, folder, repeats))
         return figures + at_scale(make_slide(folder, "generic", 9_003 if quick else 100_000, quick), folder, quick)
 
 
@@ -90,9 +93,6 @@ def peer_seconds(work: Callable, peer: str, path: str, items: np.ndarray, repeat
 
 
 def tiling(source: SlideSource, folder: Path, kind: str, goal: float, repeats: int) -> list[Figure]:
-    warm_up = replace(SETTINGS, max_per_slide=1)
-    if repeats > 1:
-        tile_slide(source, warm_up, as_path(folder), seed=0, device="cpu", threads=CORES)
     took = seconds(partial(ours, source, folder), repeats)
     regions = pd.read_parquet(folder / "regions" / f"{source.slide_id}.parquet")
     tiles = pd.read_parquet(folder / "shards" / f"{source.slide_id}.parquet", columns=["x", "y"]).to_numpy()
@@ -111,6 +111,18 @@ def tiling(source: SlideSource, folder: Path, kind: str, goal: float, repeats: i
     if best != default:
         figures.append(figure(name=f"tiles, {kind}, peers as they come", peer=rates[default], peer_name=default))
     return figures
+
+
+def diverse(source: SlideSource, folder: Path, repeats: int) -> Figure:
+    def rate(strategy: str) -> float:
+        settings = replace(SETTINGS, strategy=strategy)
+        run = partial(tile_slide, source, settings, as_path(folder), seed=0, device="cpu", threads=CORES)
+        return run().tiles / seconds(run, repeats)
+
+    by_energy = rate("wavelet")
+    return Figure(
+        name="tiles, diverse", unit="tiles/s", ours=rate("diverse"), peer=by_energy, peer_name="wavelet", goal=0.91
+    )
 
 
 def reading(source: SlideSource, kind: str) -> Figure:

@@ -22,9 +22,9 @@ def test_tiles_snap_to_powers_of_two_only_when_near(slide_mpp, tile_px, enlarged
     assert Geometry.of(slide_mpp, TileSettings()) == Geometry(tile_px=tile_px, region_px=4 * tile_px, enlarged=enlarged)
 
 
-@pytest.mark.parametrize(("score_mpp", "tiles"), [(2.0, 64), (1.0, 16), (0.5, 4), (0.25, 1), (0.1, 1)])
+@pytest.mark.parametrize(("score_mpp", "tiles"), [(2.0, 8), (1.0, 4), (0.5, 2), (0.25, 1), (0.1, 1)])
 def test_a_region_is_a_whole_number_of_tiles(score_mpp, tiles):
-    assert Geometry.of(0.25, TileSettings(score_mpp=score_mpp)).tiles_per_region == tiles
+    assert Geometry.of(0.25, TileSettings(score_mpp=score_mpp)).region_px == 224 * tiles
 
 
 def test_a_tile_is_always_near_the_wanted_microns():

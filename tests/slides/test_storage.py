@@ -34,6 +34,7 @@ def test_a_remote_slide_gives_the_same_shard_and_leaves_no_scratch(tmp_path, s3_
     for source, folder in zip((local, remote), folders, strict=True):
         tile_slide(source, TileSettings(), folder, seed=0, device="cpu", threads=2)
 
+    assert slide_files(remote.path).stamp == slide_files(remote.path).stamp
     assert remote.fingerprint == local.fingerprint
     assert len({(folder / "shards" / "a #1 é.parquet").read_bytes() for folder in folders}) == 1
     assert not list(scratch.iterdir())

@@ -51,6 +51,21 @@ def test_the_fingerprint_follows_bytes_and_scale_but_not_the_path(tmp_path):
     assert source_of(other, 0.25).fingerprint != fingerprint
 
 
+def test_remembered_headers_spare_the_files_until_one_changes(tmp_path, monkeypatch):
+    paths, memory = {"a": as_path(write_slide(tmp_path / "a.svs", IMAGE, "aperio-jpeg"))}, as_path(tmp_path / "m.json")
+    memory.write_text("{damaged")
+    first = survey(paths, {}, None, memory)
+    with monkeypatch.context() as patch:
+        patch.delattr("wisemae_ray.slides.survey.TiffFile")
+        assert survey(paths, {}, None, memory) == first
+        assert survey(paths, {"a": 0.5}, None, memory)[0].mpp == 0.5
+
+    (tmp_path / "b.svs").write_bytes(paths["a"].read_bytes().replace(b"MPP = 0.25", b"MPP = 0.49"))
+    (tmp_path / "b.svs").replace(tmp_path / "a.svs")
+
+    assert survey(paths, {}, None, memory)[0].mpp == 0.49
+
+
 def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
     whole = write_slide(tmp_path / "a.svs", IMAGE, "aperio-jpeg").read_bytes()
     with tifffile.TiffFile(tmp_path / "a.svs") as tiff:

@@ -19,7 +19,7 @@ from wisemae_ray.slides.storage import Heartbeat
 from wisemae_ray.slides.survey import SlideSource
 
 MAX_TILES = 6_000_000  # On a slide's grid, glass included.
-_LEAST_STAINED = 0.05  # A tile inside a filled gap may still be blank.
+_LEAST_STAINED = 0.1  # A tile inside a filled gap may still be blank.
 _SUBPIXEL_BITS = 4
 
 

@@ -26,10 +26,6 @@ class Geometry:
         tiles_across = max(1, round(settings.score_mpp / settings.mpp))
         return cls(tile_px=tile_px, region_px=tile_px * tiles_across, enlarged=tile_px < settings.size)
 
-    @property
-    def tiles_per_region(self) -> int:
-        return (self.region_px // self.tile_px) ** 2
-
 
 def grid_corners(width_px: int, height_px: int, side_px: int) -> np.ndarray:
     """Return (squares, 2) int64 x and y, row by row, of the squares from (0, 0) that lie wholly inside."""

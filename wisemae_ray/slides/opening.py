@@ -25,8 +25,9 @@ def open_slide(
     cv2.setNumThreads(1)  # Blocks of work already run on our own threads.
     name = str(source.path)
     with ExitStack() as stack:
+        # A failed download is no SlideError: it says nothing of the slide, and is worth another try.
+        path = stack.enter_context(local_slide(slide_files(source.path), heartbeat))
         with failing_as_slide(name, "the file cannot be read"):
-            path = stack.enter_context(local_slide(slide_files(source.path), heartbeat))
             levels = _levels(path, name, reader, device, stack)
         yield Slide(name=name, levels=levels)
 

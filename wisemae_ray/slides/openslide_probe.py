@@ -40,8 +40,7 @@ class HeaderProbe:
         answer = json.loads(line)
         if isinstance(answer, str):
             raise SlideError(answer)
-        width_px, height_px, mpp_xy = answer
-        return Header(width_px=width_px, height_px=height_px, mpp_xy=mpp_xy and tuple(mpp_xy))
+        return Header.of(answer)
 
     def close(self) -> None:
         if self._child:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -50,6 +51,12 @@ class Header:
     width_px: int
     height_px: int
     mpp_xy: tuple[float, float] | None  # As stated, however implausible.
+
+    @classmethod
+    def of(cls, row: list[Any]) -> "Header":
+        """Undo `dataclasses.astuple` and a passage through JSON."""
+        width_px, height_px, mpp_xy = row
+        return cls(width_px=width_px, height_px=height_px, mpp_xy=mpp_xy and tuple(mpp_xy))
 
 
 def whole_factor(base: tuple[int, int], size: tuple[int, int], tile: tuple[int, int] | None = None) -> int | None:

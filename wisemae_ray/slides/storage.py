@@ -1,6 +1,8 @@
 """The files that make up a slide, and their passage through scratch space when they are remote."""
 
 import fcntl
+import hashlib
+import json
 import os
 import shutil
 import tempfile
@@ -8,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from upath import UPath
 
@@ -33,28 +35,28 @@ def no_heartbeat() -> None:
 class SlideFiles:
     main: UPath  # The file to open.
     sizes: dict[UPath, int]  # Bytes of every file, the main one included. All lie below its folder.
+    stamp: str  # Changes when any of them is written, as the file system tells it.
 
 
 def slide_files(path: UPath) -> SlideFiles:
     """List a slide's files: a DICOM folder's, an MRXS file with its data folder, and so on."""
-    info = path.fs.info(path.path)
-    if info["type"] == "directory":
-        sizes = _sizes_in(path)
-        if not sizes:
+    infos, main = {path: path.fs.info(path.path)}, path
+    if infos[path]["type"] == "directory":
+        infos = _files_in(path)
+        if not infos:
             raise SlideError(f"{path}: the folder is empty. Copy the slide again.")
-        return SlideFiles(main=max(sizes, key=sizes.__getitem__), sizes=sizes)
-    companions = {}
-    suffix = path.suffix.lower()
-    if suffix == ".mrxs" and path.with_suffix("").is_dir():
-        companions = _sizes_in(path.with_suffix(""))
-    elif suffix in (".vms", ".vmu"):
-        companions = {file: size for file, size in _sizes_in(path.parent).items() if file.name.startswith(path.stem)}
-    return SlideFiles(main=path, sizes={**companions, path: info["size"]})
+        main = max(infos, key=lambda file: infos[file]["size"])
+    elif path.suffix.lower() == ".mrxs" and path.with_suffix("").is_dir():
+        infos |= _files_in(path.with_suffix(""))
+    elif path.suffix.lower() in (".vms", ".vmu"):
+        infos |= _files_in(path.parent, prefix=path.stem)
+    stamp = hashlib.sha256(json.dumps(list(infos.values()), sort_keys=True, default=str).encode()).hexdigest()
+    return SlideFiles(main=main, sizes={file: info["size"] for file, info in infos.items()}, stamp=stamp[:16])
 
 
-def _sizes_in(folder: UPath) -> dict[UPath, int]:
-    files = sorted(file for file in folder.iterdir() if not file.name.startswith(".") and file.is_file())
-    return {file: file.stat().st_size for file in files}
+def _files_in(folder: UPath, prefix: str = "") -> dict[UPath, dict[str, Any]]:
+    listed = sorted(file for file in folder.iterdir() if file.name.startswith(prefix) and file.name[0] != ".")
+    return {file: info for file in listed if (info := file.fs.info(file.path))["type"] == "file"}
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from tifffile import TiffFile
 from upath import UPath
 
 from wisemae_ray.errors import SlideError
+from wisemae_ray.slides.header_memory import HeaderMemory
 from wisemae_ray.slides.openslide_probe import HeaderProbe
 from wisemae_ray.slides.pyramid import MAX_GIGAPIXELS, Header, failing_as_slide
 from wisemae_ray.slides.storage import SlideFiles, local_slide, slide_files
@@ -43,14 +44,18 @@ class SlideSource:
     problem: str | None = None
 
 
-def survey(paths: Mapping[str, UPath], mpp: Mapping[str, float], default_mpp: float | None) -> list[SlideSource]:
+def survey(
+    paths: Mapping[str, UPath], mpp: Mapping[str, float], default_mpp: float | None, memory: UPath | None = None
+) -> list[SlideSource]:
     """Read each slide's header. A bad slide gets a `problem`, and never raises.
 
     Args:
         paths: By slide ID.
         mpp: By slide ID, resolutions that replace the stated ones. NaN is none.
         default_mpp: For slides that state no plausible resolution.
+        memory: A file in which to keep the headers, so that only changed slides are opened next time.
     """
+    headers = HeaderMemory(memory)
     probes = [HeaderProbe() for _ in range(min(4, os.cpu_count() or 1))]
     idle: queue.LifoQueue[HeaderProbe] = queue.LifoQueue()
     for probe in probes:
@@ -58,22 +63,32 @@ def survey(paths: Mapping[str, UPath], mpp: Mapping[str, float], default_mpp: fl
     threads = len(probes) if all(map(is_local, paths.values())) else _REMOTE_THREADS
     pool = ThreadPoolExecutor(threads)
     try:
-        return list(pool.map(lambda id_: _survey_one(id_, paths[id_], mpp.get(id_), default_mpp, idle), paths))
+        return list(pool.map(lambda id_: _survey_one(id_, paths[id_], mpp.get(id_), default_mpp, headers, idle), paths))
     finally:
         pool.shutdown(cancel_futures=True)
         for probe in probes:
             probe.close()
+        headers.save()
 
 
 def _survey_one(
-    slide_id: str, path: UPath, given_mpp: float | None, default_mpp: float | None, idle: queue.Queue[HeaderProbe]
+    slide_id: str,
+    path: UPath,
+    given_mpp: float | None,
+    default_mpp: float | None,
+    headers: HeaderMemory,
+    idle: queue.Queue[HeaderProbe],
 ) -> SlideSource:
     content, header, mpp, problem = "", Header(width_px=0, height_px=0, mpp_xy=None), None, None
     try:
         with failing_as_slide(str(path), "the file cannot be read"):
             files = slide_files(path)
-            content = _slide_content(files)
-            header = _tiff_header(files.main, str(path)) or _probed_header(files, str(path), idle)
+            if known := headers.recall(str(path), files.stamp):
+                content, header = known
+            else:
+                content = _slide_content(files)
+                header = _tiff_header(files.main, str(path)) or _probed_header(files, str(path), idle)
+                headers.note(str(path), files.stamp, content, header)
         if header.width_px * header.height_px > MAX_GIGAPIXELS * 1e9:
             raise SlideError(
                 f"{path}: the header claims {header.width_px:,} x {header.height_px:,} pixels, and the limit is "
