@@ -34,7 +34,7 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, model: nn.Module, config: dict[str, Any]) -> None:
+    def __init__(self, model: Any, config: dict[str, Any]) -> None:
         super().__init__()
         self.model: Any = model
         self.config = config

@@ -6,6 +6,8 @@ The biases that belong in the stream are the same for every token, so their runn
 only where the stream is read. Unlike torch.compile, this costs no half minute in every new worker.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from timm.layers import GELU, GluMlp, Mlp
@@ -36,9 +38,9 @@ class FusedBlocks(nn.Module):
     """Stands in for `VisionTransformer.blocks`, whose weights it changes. They must be on the GPU, in float32."""
 
     @torch.no_grad()
-    def __init__(self, blocks: nn.Sequential) -> None:
+    def __init__(self, blocks: Any) -> None:
         super().__init__()
-        self.blocks = blocks
+        self.blocks: Any = blocks
         biases = [
             _fold_scale(linear, scale)
             for block in blocks
@@ -66,7 +68,7 @@ def _fold_scale(linear: nn.Linear, scale: nn.Module) -> Tensor:
     return linear.bias * gamma
 
 
-def _hidden(mlp: Mlp | GluMlp, rows: Tensor) -> Tensor:
+def _hidden(mlp: Any, rows: Tensor) -> Tensor:
     if isinstance(mlp, GluMlp):
         first, second = mlp.fc1(rows).chunk(2, dim=1)
         return first * mlp.act(second) if mlp.gate_last else mlp.act(first) * second

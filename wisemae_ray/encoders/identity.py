@@ -86,7 +86,7 @@ def hash_file(path: UPath) -> str:
 @functools.cache
 def _hash_version(path: UPath, _version: str) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def _release(package: str) -> str:

@@ -51,5 +51,5 @@ def _fuse_blocks(model: nn.Module) -> bool:
     from wisemae_ray.encoders.fused_vit import FusedBlocks, can_fuse
 
     if fusable := can_fuse(model):
-        model.blocks = FusedBlocks(model.blocks)  # type: ignore[arg-type]
+        model.blocks = FusedBlocks(model.blocks)
     return fusable

@@ -8,7 +8,7 @@ from upath import UPath
 from wisemae_ray.config.root import Config
 from wisemae_ray.encoders.identity import check_encoder, identify
 from wisemae_ray.slides.survey import SlideSource
-from wisemae_ray.stages.embed import features_result, tile_settings_for
+from wisemae_ray.stages.embed import bag_settings, tile_settings_for
 from wisemae_ray.stages.slide_pool import PoolShape, SlideJob, process_slides
 from wisemae_ray.stages.study import Study
 from wisemae_ray.workspace.feature_sets import FeatureSet
@@ -23,7 +23,7 @@ def sample_tiles(study: Study) -> FeatureSet:
     spec = study.encoders[study.folds[0]]
     config = replace(study.config, tiles=tile_settings_for(study.config, identify(spec, study.config.seed)))
     count = config.finetune.tiles_per_slide
-    bag = features_result(config, "", "").decided_by["bag"]
+    bag = bag_settings(config)
     decided_by = {"version": ALGORITHM_VERSION, "of": config.embed.bag, "bag": bag, "count": count, "seed": config.seed}
     job = SlideJob(
         config=config,

@@ -58,7 +58,7 @@ class Batches(torch.utils.data.Dataset[Batch]):
 
     def _augment(self, pixels: np.ndarray, random: np.random.Generator) -> Tensor:
         image = Image.fromarray(pixels)
-        if symmetry := random.integers(8):  # Tissue has no orientation.
+        if symmetry := int(random.integers(8)):  # Tissue has no orientation.
             image = image.transpose(Image.Transpose(symmetry - 1))
         return self._distort(image).permute(1, 2, 0) if self._distort else torch.from_numpy(np.array(image))
 
