@@ -26,7 +26,9 @@ def as_markdown(figures: Sequence[Figure]) -> str:
             peer, ratio = f"{_number(figure.peer)} ({figure.peer_name})", f"{figure.ours / figure.peer:.2f}x"
             if figure.goal:
                 goal = f"{figure.goal:g}x, {'met' if figure.ours / figure.peer >= figure.goal else 'MISSED'}"
-        lines.append(f"| {figure.name} | {_number(figure.ours)} {figure.unit} | {peer} | {ratio} | {goal} | {figure.note} |")
+        lines.append(
+            f"| {figure.name} | {_number(figure.ours)} {figure.unit} | {peer} | {ratio} | {goal} | {figure.note} |"
+        )
     return "\n".join(lines)
 
 

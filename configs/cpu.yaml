@@ -8,4 +8,10 @@ pretrain:
   decoder_width: 64
   batch_size: 32
   lr: 2e-3
-  max_steps: 1200
+  max_steps: 2000
+finetune:
+  epochs: 10
+  batch_size: 64
+  lr: 4e-3
+  augment: flips
+  tiles_per_slide: 32

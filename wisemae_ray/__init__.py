@@ -20,6 +20,7 @@ from wisemae_ray.api import (
 from wisemae_ray.config.loading import load_config
 from wisemae_ray.config.root import Config
 from wisemae_ray.errors import InputError, SlideError
+from wisemae_ray.notebook import plot_selection, ray_dataset, select_regions, torch_dataset, wavelet_energy
 
 __all__ = [
     "Config",
@@ -33,12 +34,17 @@ __all__ = [
     "inspect",
     "load_config",
     "mil",
+    "plot_selection",
     "predict",
     "pretrain",
     "probe",
+    "ray_dataset",
     "report",
     "run",
+    "select_regions",
     "shutdown",
     "sweep",
     "tiles",
+    "torch_dataset",
+    "wavelet_energy",
 ]

@@ -67,7 +67,7 @@ def load_config(*sources: ConfigSource, **settings: Any) -> Config:
         origin = f"{source}: " if isinstance(source, str | os.PathLike) else ""
         tree = _read_file(Path(source)) if isinstance(source, str | os.PathLike) else source
         try:
-            found = dict(flatten(tree))
+            found = {name: _interpret(name, value) for name, value in flatten(tree)}
         except InputError as error:
             raise InputError(f"{origin}{error}") from None
         values |= found
@@ -76,7 +76,7 @@ def load_config(*sources: ConfigSource, **settings: Any) -> Config:
     nested: dict[str, Any] = {}
     for name, value in values.items():
         section, _, field = name.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[field] = _interpret(name, value)
+        (nested.setdefault(section, {}) if section else nested)[field] = value
     try:
         return _validator().validate_python(nested)
     except pydantic.ValidationError as error:
@@ -125,24 +125,13 @@ def _interpret(name: str, value: Any) -> Any:
         elif setting.takes_many and not setting.accepts(str):
             value = re.split(r"[\s,:]+" if setting.accepts(tuple) else r"\s*,\s*", text)
     if name == "sweep.grid":
-        return _choices(value, "")
-    if name == "mil.search":
-        return _choices(value, "mil.")
+        listed = {key: items if isinstance(items, list | tuple) else [items] for key, items in flatten(value)}
+        return {key: [_typed(key, item) for item in items] for key, items in listed.items()}
     if name == "sweep.variants" and isinstance(value, Mapping):
         return {str(key): {part: _typed(part, item) for part, item in flatten(tree)} for key, tree in value.items()}
     if setting.accepts(str):
         return [_path_text(item) for item in value] if isinstance(value, list | tuple) else _path_text(value)
     return value
-
-
-def _choices(tree: Any, section: str) -> dict[str, list[Any]]:
-    """Read the values to try for each of some settings."""
-    return {
-        name.removeprefix(section): [
-            _typed(name, item) for item in (items if isinstance(items, list | tuple) else [items])
-        ]
-        for name, items in flatten(tree, section)
-    }
 
 
 def _typed(name: str, value: Any) -> Any:

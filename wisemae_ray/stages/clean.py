@@ -10,7 +10,7 @@ from wisemae_ray.errors import InputError
 from wisemae_ray.workspace.files import as_path, file_sizes, read_json
 
 # Splits are not among these: without them, a test patient could become a training patient.
-_KINDS = ("tiles", "encoders", "features", "mil", "probes", "finetunes", "sweeps", "predictions", "exports")
+_KINDS = ("tiles", "encoders", "features", "samples", "mil", "probes", "finetunes", "sweeps", "predictions", "exports")
 
 
 def clean_workspace(config: Config) -> str:

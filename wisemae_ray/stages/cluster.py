@@ -16,6 +16,7 @@ from wisemae_ray.stages.embedded import start_embedded
 from wisemae_ray.workspace.files import as_path, write_bytes
 
 _QUIET_AND_PROMPT = {
+    "RAY_BACKEND_LOG_LEVEL": "fatal",  # Every Ray Data actor pool sets off a harmless error otherwise.
     "RAY_DISABLE_DOCKER_CPU_WARNING": "1",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from upath import UPath
 
@@ -9,6 +10,7 @@ from wisemae_ray.config.embed import EmbedSettings
 from wisemae_ray.config.root import Config
 from wisemae_ray.config.tiles import TileSettings
 from wisemae_ray.encoders.identity import EncoderIdentity, check_encoder, identify, tile_flops
+from wisemae_ray.encoders.sources import parse_spec
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.estimates import bag_tiles, refuse_days_on_cpu
 from wisemae_ray.stages.slide_pool import PoolShape, SlideJob, process_slides
@@ -19,6 +21,7 @@ from wisemae_ray.workspace.keys import Result, decisive, digest, read_settings
 from wisemae_ray.workspace.ledger import SlideOutcome, SlideRecord
 
 ALGORITHM_VERSION = 1
+_ONLY_CHOOSE_REGIONS = ("score_mpp", "wavelet", "keep", "max_per_slide", "strategy", "children")
 
 
 def tile_settings_for(config: Config, identity: EncoderIdentity, coarser: int = 1) -> TileSettings:
@@ -29,13 +32,22 @@ def tile_settings_for(config: Config, identity: EncoderIdentity, coarser: int = 
     return replace(tiles, mpp=mpp, size=size, score_mpp=max(tiles.score_mpp, mpp))
 
 
+def bag_settings(config: Config) -> dict[str, Any]:
+    """Return all that decides which tiles are in a bag. No choice of regions changes a bag of all tissue."""
+    if config.embed.bag == "selected":
+        return selection_settings(config)
+    tiles = {name: value for name, value in decisive(config.tiles).items() if name not in _ONLY_CHOOSE_REGIONS}
+    return {"version": selection_settings(config)["version"], "tiles": tiles}
+
+
 def features_result(config: Config, name: str, encoder: str) -> Result:
     """`encoder` is the hash of the encoder's key if a workspace made it, and else of its weights."""
-    selection = selection_settings(config)
-    if config.embed.bag == "all":  # Then no choice of regions can change the features.
-        selection["tiles"] = {"mpp": config.tiles.mpp, "size": config.tiles.size}
-        selection.pop("seed", None)
-    decided_by = {"version": ALGORITHM_VERSION, "encoder": encoder, "embed": decisive(config.embed), "bag": selection}
+    decided_by = {
+        "version": ALGORITHM_VERSION,
+        "encoder": encoder,
+        "embed": decisive(config.embed),
+        "bag": bag_settings(config),
+    }
     return Result(as_path(config.out), "features", f"{name}-mpp{config.tiles.mpp:g}", decided_by)
 
 
@@ -83,7 +95,7 @@ def embed_slides(
 
 
 def _name_and_origin(identity: EncoderIdentity) -> tuple[str, str]:
-    if "/" in identity.spec and not identity.spec.startswith("hf-hub:"):
+    if parse_spec(identity.spec)[0] == "folder":
         folder = as_path(identity.spec)
         for home in (folder, folder.parent):
             if (home / "model").exists() and (home / "slides.csv").exists() and (home / "settings.json").exists():

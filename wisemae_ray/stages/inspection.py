@@ -53,7 +53,7 @@ class _Plan:
 
 def describe_plan(config: Config) -> str:
     is_sweep = config.sweep.grid or config.sweep.variants
-    studies = open_studies([variant.config for variant in expand(config)] if is_sweep else [config])
+    studies = open_studies([variant.config for variant in expand(config)] if is_sweep else [config], writes=False)
     plan = _Plan()
     for study in studies:
         if study.splits.label.notna().any():

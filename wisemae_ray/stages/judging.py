@@ -15,7 +15,6 @@ def judge(studies: Sequence[Study], how: str) -> dict[Study, UPath]:
     """Return the result of each study that did not fail. The others keep their error."""
     each(studies, lambda study: check_judgeable(study, how))
     each(studies, check_supplied_encoder)
-    each(studies, lambda study: study.keep_splits())
     if how == "mil":
         prepare_features(studies, for_classifiers=True)
         each(studies, _check_enough_is_left)
@@ -33,6 +32,7 @@ def judge(studies: Sequence[Study], how: str) -> dict[Study, UPath]:
             study.error = outcome
         else:
             results[study] = outcome
+    each(results, lambda study: study.keep_splits())
     return results
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, progress
 from wisemae_ray.errors import InputError
-from wisemae_ray.selection.annotations import annotation_digest
+from wisemae_ray.selection.annotations import annotation_digest, check_areas
 from wisemae_ray.slides.geometry import Geometry
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.cluster import Hardware, connect
@@ -46,6 +46,7 @@ class SlideJob:
     shape: PoolShape
 
     def fingerprints(self) -> dict[str, str]:
+        check_areas(self.config.tiles, self.sources)
         return {
             slide_id: digest([source.fingerprint, areas]) if areas else source.fingerprint
             for slide_id, source in self.sources.items()

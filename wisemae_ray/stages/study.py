@@ -110,14 +110,16 @@ def each(studies: Iterable[Study], step: Callable[[Study], object]) -> None:
                 study.error = error
 
 
-def open_studies(configs: Sequence[Config]) -> list[Study]:
+def open_studies(configs: Sequence[Config], *, writes: bool = True) -> list[Study]:
     """Check the inputs and assign the splits. Variants of a sweep read their shared cohort once."""
     opened: dict[str, Study] = {}
     studies = []
     for config in configs:
         inputs = repr(_inputs(config))
         if inputs not in opened:
-            opened[inputs] = _open(config)
+            if opened and writes:  # Variants with other files then get the same split for the same patients.
+                list(opened.values())[-1].keep_splits()
+            opened[inputs] = _open(config, writes)
         studies.append(replace(opened[inputs], config=config, encoders={}, features={}, failed={}, empty=set()))
     return studies
 
@@ -129,11 +131,11 @@ def _inputs(config: Config) -> tuple[Config, object]:
     return replace(config, **{name: getattr(blank, name) for name in later}), config.pretrain.slides
 
 
-def _open(config: Config) -> Study:
+def _open(config: Config, writes: bool) -> Study:
     if config.tile_folder:
         cohort = load_tile_folder(config.tile_folder, config.test_folder)
     elif config.slides or config.features:
-        cohort = load_cohort(config)
+        cohort = load_cohort(replace(config, slides=None) if config.features else config)
     elif config.pretrain.slides:
         cohort = load_cohort(replace(config, slides=config.pretrain.slides))
     else:
@@ -143,12 +145,12 @@ def _open(config: Config) -> Study:
     if config.tile_folder or config.features:
         sources, contents = {}, contents_of(paths)
     else:
-        sources = survey_slides(paths, cohort, config)
+        sources = survey_slides(paths, cohort, config, writes)
         contents = {slide_id: source.content for slide_id, source in sources.items()}
     transfer, notes = None, cohort.notes
     if config.pretrain.slides and (config.slides or config.tile_folder):
         found = find_slides(config.pretrain.slides)
-        transfer, notes = survey_slides(found.paths, cohort, config), notes + found.notes
+        transfer, notes = survey_slides(found.paths, cohort, config, writes), notes + found.notes
     for note in notes:
         log.warning("%s", note)
 
@@ -173,8 +175,11 @@ def _open(config: Config) -> Study:
     )
 
 
-def survey_slides(paths: dict[str, UPath], cohort: Cohort, config: Config) -> dict[str, SlideSource]:
-    return {source.slide_id: source for source in survey(paths, cohort.mpps, config.default_mpp)}
+def survey_slides(
+    paths: dict[str, UPath], cohort: Cohort, config: Config, writes: bool = True
+) -> dict[str, SlideSource]:
+    memory = as_path(config.out) / "headers.json" if writes else None
+    return {source.slide_id: source for source in survey(paths, cohort.mpps, config.default_mpp, memory)}
 
 
 def contents_of(paths: dict[str, UPath]) -> dict[str, str]:

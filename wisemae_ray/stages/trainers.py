@@ -22,8 +22,8 @@ from wisemae_ray.pretraining.job import DivergedError, PretrainJob, is_finished
 from wisemae_ray.pretraining.schedule import batch_size, total_steps
 from wisemae_ray.stages.cluster import Hardware, connect
 from wisemae_ray.workspace.files import read_json
-from wisemae_ray.workspace.locks import exclusive
 from wisemae_ray.workspace.keys import Result
+from wisemae_ray.workspace.locks import exclusive
 
 _MOST_FRUITLESS_STARTS = 3
 _FEWEST_TILES_FOR_A_GPU = 128  # Below this share of a batch, another GPU adds little.

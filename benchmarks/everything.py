@@ -1,0 +1,37 @@
+"""Run every benchmark, each in a process of its own, and print one table of all the ratios."""
+
+import importlib
+import multiprocessing
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks.figures import Figure, as_markdown, options
+
+BENCHMARKS = ("pretrain", "embed", "tiles", "energy", "loader", "mil")
+
+
+def _measure(name: str, device: str, quick: bool) -> list[Figure]:
+    figures: list[Figure] = importlib.import_module(f"benchmarks.{name}").measure(device, quick)
+    return figures
+
+
+def measure_each(names: Sequence[str], device: str, quick: bool) -> Iterator[tuple[list[Figure], str]]:
+    """Yield each benchmark's figures, and a line that says how it ended."""
+    for name in names:
+        started = time.monotonic()
+        with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
+            try:
+                figures = process.submit(_measure, name, device, quick).result()
+                yield figures, f"{name}: {time.monotonic() - started:.0f} s"
+            except ModuleNotFoundError as error:
+                yield [], f"{name}: skipped, as {error.name} is not installed"
+            except Exception as error:  # One failure should not cost the other figures.
+                yield [], f"{name}: FAILED, {error!r}"
+
+
+if __name__ == "__main__":
+    arguments = options(__doc__).parse_args()
+    measured = list(measure_each(BENCHMARKS, arguments.device, arguments.quick))
+    print(as_markdown([figure for figures, _ in measured for figure in figures]))
+    print(*(ending for _, ending in measured), sep="\n")

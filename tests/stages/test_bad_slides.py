@@ -1,0 +1,94 @@
+import ctypes
+import errno
+import os
+import shutil
+import signal
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+import wisemae_ray
+from tests.commands import stamps
+from wisemae_ray.api import execute
+from wisemae_ray.stages.slide_pool import process_slides
+from wisemae_ray.stages.study import open_studies
+from wisemae_ray.stages.tiles import tiles_job
+
+
+class Treacherous:
+    """The real work, but for slides on which it behaves as a broken decoder does."""
+
+    def __init__(self, work, fates, tally):
+        self.work, self.fates, self.tally = work, fates, tally
+        self.outputs, self.prepare = work.outputs, work.prepare
+
+    def __call__(self, source, *arguments):
+        with open(self.tally, "a") as file:
+            print(source.slide_id, file=file)
+        fate = self.fates.get(source.slide_id)
+        if fate == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fate == "hang":
+            ctypes.PyDLL(None).sleep(3600)  # Holds the GIL.
+        if fate == "full disk":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        if fate == "hiccup" and self.tally.read_text().split().count(source.slide_id) == 1:
+            raise ConnectionResetError
+        return self.work(source, *arguments)
+
+
+def run_with(fates, drawn, tmp_path):
+    config = wisemae_ray.load_config(drawn, out=tmp_path / "runs", tiles={"stall_timeout_s": 10})
+    sources = dict(list(open_studies([config])[0].sources.items())[:5])
+    job = tiles_job(config, sources)
+    tally = tmp_path / "tally"
+    tally.write_text("")
+    work = Treacherous(job.work, dict(zip(sources, fates, strict=False)), tally)
+    records = process_slides(replace(job, work=work), lambda pending: None)
+    return [(records[name], tally.read_text().split().count(name)) for name in sources]
+
+
+def test_broken_files_fail_alone_and_a_rerun_retries_only_them(drawn, tmp_path):
+    slides = tmp_path / "slides"
+    slides.mkdir()
+    first, second, third = (shutil.copy(path, slides) for path in sorted(drawn["slides"].iterdir())[:3])
+    whole = (slides / third).read_bytes()
+    (slides / third).write_bytes(whole[: len(whole) // 2])
+    (slides / "nothing.svs").touch()
+
+    outcome = execute("tiles", slides=slides, out=tmp_path / "runs")
+
+    manifest = pd.read_csv(outcome.path / "manifest.csv").set_index("path")
+    assert manifest.status.to_dict() == {first: "ok", second: "ok", third: "failed", f"{slides}/nothing.svs": "failed"}
+    assert all(name in reason for name, reason in outcome.failed_slides.items())
+    before = stamps(outcome.path, "shards/*")
+    assert len(before) == 2
+
+    (slides / third).write_bytes(whole)
+    assert list(execute("tiles", slides=slides, out=tmp_path / "runs").failed_slides) == ["nothing"]
+    assert len(stamps(outcome.path, "shards/*").items() - before.items()) == 1
+
+
+def test_a_passing_error_is_retried(drawn, tmp_path):
+    assert [(record.status, tries) for record, tries in run_with(["hiccup"], drawn, tmp_path)] == [("ok", 2)] + [
+        ("ok", 1)
+    ] * 4
+
+
+def test_a_full_disk_ends_the_stage_rather_than_blaming_slides(drawn, tmp_path):
+    with pytest.raises(RuntimeError, match="No space left"):
+        run_with(["full disk"], drawn, tmp_path)
+
+    assert all(record.status == "ok" for record, _ in run_with([], drawn, tmp_path))
+
+
+@pytest.mark.slow
+def test_a_crash_and_a_hang_fail_alone_after_three_attempts(drawn, tmp_path):
+    (crashed, crashes), (hung, hangs), *rest = run_with(["crash", "hang"], drawn, tmp_path)
+
+    assert (crashed.status, crashes, hung.status, hangs) == ("failed", 3, "failed", 3)
+    assert "crashed" in crashed.reason
+    assert "hung" in hung.reason
+    assert [(record.status, tries) for record, tries in rest] == [("ok", 1)] * 3
+    assert [tries for _, tries in run_with([], drawn, tmp_path)] == [1, 1, 0, 0, 0]

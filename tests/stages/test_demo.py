@@ -1,0 +1,67 @@
+import re
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+
+def test_the_demo_learns_its_classes_and_says_that_they_are_drawn(demo):
+    predictions = pd.read_csv(demo.run.result / "predictions.csv").query("split == 'test'")
+    positive = predictions.columns[-1]
+    by_seed = [
+        roc_auc_score("prob_" + rows.label == positive, rows[positive]) for _, rows in predictions.groupby("seed")
+    ]
+    metrics = pd.read_csv(demo.run.result / "metrics.csv").set_index(["split", "metric"])
+
+    assert metrics.value["test", "auc"] == pytest.approx(np.mean(by_seed))
+    assert np.mean(by_seed) >= 0.85
+    assert "synthetic" in demo.run.err
+    assert (demo.out / "report.html").exists()
+
+
+def test_no_test_patient_reaches_pretraining(demo):
+    splits = pd.read_csv(demo.run.result / "splits.csv", dtype=str)
+    (trained_on,) = demo.out.glob("encoders/*/slides.csv")
+
+    assert set(pd.read_csv(trained_on, dtype=str).patient) == set(splits.patient[splits.split != "test"])
+    assert splits.groupby("patient").split.nunique().max() == 1
+
+
+def test_timm_gives_the_stored_features_from_the_slides_own_pixels(demo):
+    import openslide
+    import timm
+    import torch
+
+    (model,) = demo.out.glob("encoders/*/model")
+    (manifest,) = demo.out.glob("features/*/manifest.csv")
+    slide = pd.read_csv(manifest, dtype=str).iloc[0]
+    with h5py.File(manifest.parent / f"{slide.slide_id}.h5") as file:
+        features, coords = file["features"][:4], file["coords"][:4]
+    encoder = timm.create_model(f"local-dir:{model}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(encoder))
+    with openslide.OpenSlide(slide.path) as reader:
+        tiles = [
+            transform(reader.read_region(tuple(corner), 0, (224, 224)).convert("RGB")) for corner in coords.tolist()
+        ]
+
+    expected = encoder(torch.stack(tiles)).detach().numpy()
+
+    assert np.linalg.norm(features - expected) < 0.02 * np.linalg.norm(expected)  # The features may be from bfloat16.
+
+
+def test_ray_is_started_once_says_nothing_and_is_gone_afterwards(demo):
+    assert demo.run.out.splitlines() == [str(demo.run.result)]
+    assert demo.run.err.count("Starting Ray") == 1
+    assert not re.search(r"pid=|INFO|WARNING|Warning|Traceback|ray\.\w+", demo.run.err), demo.run.err
+    assert demo.run.processes() == []
+
+
+def test_every_socket_is_on_loopback(demo):
+    if not demo.trace.exists():
+        pytest.skip("needs strace")
+    addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]*)"', demo.trace.read_text())
+
+    assert addresses
+    assert set(addresses) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

@@ -1,0 +1,62 @@
+"""Mistakes exit 2 before Ray starts."""
+
+import pytest
+
+from tests.commands import flags
+from wisemae_ray.cli import main
+from wisemae_ray.stages.cluster import has_local_gpu
+
+
+@pytest.fixture
+def refusal(drawn, tmp_path, no_ray, capsys):
+    def refused(*arguments, command="run"):
+        inputs = {name: value for name, value in drawn.items() if f"--{name}" not in arguments}
+        assert main([command, *flags(inputs | {"out": tmp_path / "runs"}), *map(str, arguments)]) == 2
+        printed = capsys.readouterr()
+        assert printed.out == ""
+        assert not (tmp_path / "runs/splits").exists()
+        return printed.err
+
+    return refused
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--tiles.wavlet", "haar"], "Did you mean tiles.wavelet?"),
+        (["--tiles.wavelet", "db44x"], "db44x"),
+        (["--tiles.keep", "a fifth"], "tiles.keep is 'a fifth'"),
+        (["--pretrain.model", "huge"], "'base'"),
+        (["--mil.models", "wise,clam"], "clam_sb"),
+        (["--config", "absent.yaml"], "absent.yaml"),
+        (["--labels", "absent.csv"], "absent.csv"),
+        (["--slides", "absent"], "absent"),
+        (["--encoder", "resnet_18_typo"], "resnet_18_typo"),
+        (["--tiles.mpp", "0.1"], "--tiles.mpp 0.25"),
+        (["--out", __file__], "is a file"),
+    ],
+)
+def test_a_mistake_is_named(refusal, arguments, words):
+    assert words in refusal(*arguments)
+
+
+def test_days_of_cpu_work_stop_at_once_with_the_ways_out(refusal):
+    if has_local_gpu():
+        pytest.skip("needs a machine without a GPU")
+
+    assert "configs/cpu.yaml" in refusal("--pretrain.epochs", 100_000)
+    assert "finds no NVIDIA GPU" in refusal("--device", "cuda")
+
+
+def test_a_job_refuses_a_relative_workspace(refusal, monkeypatch):
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+
+    assert "vanish" in refusal("--out", "runs")
+
+
+def test_a_grid_of_a_million_is_refused(refusal):
+    values = list(range(1, 101))
+
+    assert "1,000,000" in refusal(
+        "--sweep.grid", f"{{seed: {values}, mil.seeds: {values}, mil.epochs: {values}}}", command="sweep"
+    )
