@@ -4,7 +4,7 @@ import pytest
 from wisemae_ray.config.tiles import TileSettings
 from wisemae_ray.errors import InputError
 from wisemae_ray.slides.geometry import Geometry
-from wisemae_ray.slides.pyramid import whole_factor
+from wisemae_ray.slides.tiff_layout import level_factor
 
 
 @pytest.mark.parametrize(
@@ -41,12 +41,14 @@ def test_a_tile_is_always_near_the_wanted_microns():
         ((10000, 10000), (4000, 4000), None),
         ((97792, 221184), (3072, 7168), 32),  # Padded to 512.
         ((97792, 221184), (1536, 3584), 64),
-        ((2000, 2000), (512, 512), None),  # Padded, from 4 or from more.
+        ((8192, 8192), (512, 512), 16),
+        ((4096, 4096), (512, 512), None),  # By 8, or by 16 and padded.
+        ((7680, 7680), (512, 512), None),  # By 15, or by 16 and padded.
         ((46000, 32914), (1280, 431), None),  # A macro photograph.
     ],
 )
 def test_level_factors_are_whole_or_unknown(base, size, factor):
-    assert whole_factor(base, size, (512, 512)) == factor
+    assert level_factor(base, size, (512, 512), finer=[1, 4]) == factor
 
 
 @pytest.mark.parametrize("wrong", [{"wavelet": "morl"}, {"wavelet": "db44"}, {"score_mpp": 100}, {"keep": 0}])

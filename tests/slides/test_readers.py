@@ -13,6 +13,9 @@ from tests.drawn_slides import LAYOUTS, Layout, glass, source_of, tissue, write_
 from tests.slides.reading import distance, square_of, squares
 from wisemae_ray.errors import SlideError
 from wisemae_ray.slides.opening import open_slide
+from wisemae_ray.slides.openslide_reader import openslide_levels
+from wisemae_ray.slides.pyramid import Slide
+from wisemae_ray.slides.squares import level_for
 
 NO_CUCIM = pytest.mark.skipif(not importlib.util.find_spec("cucim"), reason="cuCIM is not installed")
 READERS = ["auto", "openslide", pytest.param("cucim", marks=NO_CUCIM)]
@@ -162,7 +165,6 @@ def test_philips_levels_are_padded_and_its_scale_is_in_xml(tmp_path):
         f'"{0.000243 * factor}" "{0.000243 * factor}"</Attribute></DataObject>'
         for factor in LAYOUTS["padded"].factors
     )
-    tifffile.tiffcomment(path, "Philips DP v1.0", tagcode=305)
     with tifffile.TiffFile(path) as tiff:
         pages = [(page.asarray(), page.subfiletype) for page in tiff.pages]
     xml = f'<DataObject ObjectType="DPUfsImport"><Attribute><Array>{spacings}</Array></Attribute></DataObject>'
@@ -175,6 +177,16 @@ def test_philips_levels_are_padded_and_its_scale_is_in_xml(tmp_path):
     with open_slide(source) as slide:
         np.testing.assert_array_equal(squares(slide, [(384, 128)], 896, 224)[0], pages[2][0][32:256, 96:320])
     assert source.mpp == 0.243
+
+
+@pytest.mark.parametrize(("side", "scored_at"), [(1024, 4), (1027, 1)])
+def test_openslide_alone_never_scores_a_level_that_it_interpolates(tmp_path, side, scored_at):
+    path = write_slide(tmp_path / "slide.tif", IMAGE[:side, :side], "lossless")
+    slide = Slide(name="slide", levels=openslide_levels(openslide.OpenSlide(path), "slide"))
+
+    expected = cv2.resize(IMAGE[128:1024, 128:1024], (224, 224), interpolation=cv2.INTER_AREA)
+    np.testing.assert_array_equal(squares(slide, [(128, 128)], 896, 224)[0], expected)
+    assert level_for(slide, np.array([(128, 128)]), 896, 224).factor == scored_at
 
 
 def test_a_fractional_level_is_passed_over(tmp_path):

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numba
 import numpy as np
 import pywt
-from numba import float32, uint64
+from numpy import float32, uint64
 
 from wisemae_ray.selection.energy import LUMA
 
@@ -14,7 +15,7 @@ from wisemae_ray.selection.energy import LUMA
 TAPS = 8
 # Rows are padded to a multiple of LANES, so that vector loops leave no remainder.
 LANES = 64
-RED, GREEN, BLUE = np.float32(LUMA)
+RED, GREEN, BLUE = (float32(weight) for weight in LUMA)
 
 _compile = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 
@@ -34,13 +35,13 @@ def energies_by_kernel(batch: np.ndarray, wavelet: str) -> np.ndarray:
     if batch.ndim == 4 and batch.dtype == np.uint8:
         pixels = batch.reshape(count, height, 3 * width)
     else:
-        pixels = np.asarray(batch @ np.float32(LUMA) if batch.ndim == 4 else batch, np.float32)
+        pixels = np.asarray(batch @ np.array(LUMA) if batch.ndim == 4 else batch, np.float32)
     tables = _tables(wavelet, height, width)
     half = len(tables.weights) + tables.filters.shape[1] // 2
     planes = np.zeros((height, -(-2 * half // 16) * 16), np.float32)
     lines = np.zeros((6, planes.shape[1]), np.float32)
     energies = np.zeros((count, 3))
-    for image, energy in zip(np.require(pixels, requirements="CW"), energies, strict=True):
+    for image, energy in zip(np.require(pixels, requirements=["C", "W"]), energies, strict=True):
         lines.fill(0)
         _split_columns(image, width, tables.columns, tables.left, half, lines[5], planes)
         _add_band_energies(planes, tables.filters, tables.rows, tables.weights, lines, energy)
@@ -50,7 +51,7 @@ def energies_by_kernel(batch: np.ndarray, wavelet: str) -> np.ndarray:
 @cache
 def _tables(wavelet: str, height: int, width: int) -> _Tables:
     bank = pywt.Wavelet(wavelet)
-    filters = np.pad(np.float32([bank.dec_lo, bank.dec_hi])[:, ::-1], ((0, 0), (0, -bank.dec_len % TAPS)))
+    filters = np.pad(np.array([bank.dec_lo, bank.dec_hi], float32)[:, ::-1], ((0, 0), (0, -bank.dec_len % TAPS)))
     border = bank.dec_len - 2
 
     def with_border(length: int) -> np.ndarray:
@@ -131,7 +132,7 @@ def _add_band_energies(
 
 
 @_compile
-def _eight(values: np.ndarray, at: int) -> tuple[float, ...]:
+def _eight(values: np.ndarray, at: int) -> tuple[Any, ...]:
     """As a tuple the values stay in registers; from an array they would be loaded again after every store."""
     v = values[at:]
     return v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]

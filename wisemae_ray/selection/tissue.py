@@ -60,10 +60,10 @@ def find_tissue(pixels: np.ndarray, factor: int, *, exclude_ink: bool = True) ->
     artefact = _artefacts(balanced, texture, coloured & textured, exclude_ink)
     # JPEG rings around a smudge's edge, which would pass for texture.
     smudge = cv2.dilate(_thick((chroma >= _SMUDGE_CHROMA) & (1 - textured)), _square(11))
-    tissue = cv2.morphologyEx(coloured & textured & (1 - (artefact | smudge)), cv2.MORPH_CLOSE, _square(7))
+    tissue: np.ndarray = cv2.morphologyEx(coloured & textured & (1 - (artefact | smudge)), cv2.MORPH_CLOSE, _square(7))
     tissue = cv2.erode(_tidied(tissue, coloured), _square(3))  # Takes back what the blur spread.
     tissue &= 1 - artefact
-    stained = tissue & (cv2.extractChannel(balanced, 1) <= _GLASS - 5)  # All stains absorb green.
+    stained = tissue & _ones(cv2.extractChannel(balanced, 1) <= _GLASS - 5)  # All stains absorb green.
     return TissueMask(tissue=tissue, stained=stained, artefact=artefact, factor=factor)
 
 
@@ -79,7 +79,7 @@ def _artefacts(balanced: np.ndarray, texture: np.ndarray, structured: np.ndarray
 
     def having(*, hue: tuple[int, int] = (0, 360), vivid: int = 0, dull: int = 255, dark: int = 255) -> np.ndarray:
         """Hue in degrees; the least and the most saturation, and the most value, of 255."""
-        return cv2.inRange(hsv, (hue[0] // 2, vivid, 0), (hue[1] // 2, dull, dark)) & 1
+        return _ones(cv2.inRange(hsv, (hue[0] // 2, vivid, 0), (hue[1] // 2, dull, dark)) > 0)
 
     black = _clustered(having(dark=45) | having(dull=60, dark=90))
     if not exclude_ink:

@@ -20,7 +20,7 @@ _CODECS = (COMPRESSION.JPEG, COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.APERIO_
 def cucim_levels(path: Path, stored: list[StoredTiles], name: str, device: str, stack: ExitStack) -> list[Level]:
     """Return those of the stored levels that cuCIM can serve."""
     try:
-        from cucim import CuImage
+        from cucim.clara import CuImage
     except ImportError as error:
         raise SlideError(f"{name}: cuCIM is not installed ({error}). Set tiles.reader to auto.") from error
     served = [tiles for tiles in stored if tiles.page.is_tiled and tiles.page.compression in _CODECS]

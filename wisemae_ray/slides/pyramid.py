@@ -59,23 +59,13 @@ class Header:
         return cls(width_px=width_px, height_px=height_px, mpp_xy=mpp_xy and tuple(mpp_xy))
 
 
-def whole_factor(base: tuple[int, int], size: tuple[int, int], tile: tuple[int, int] | None = None) -> int | None:
-    """Return by what whole number a level of `size` reduces level 0, or None if no single number fits.
-
-    With `tile`, the level may be padded to whole tiles, as Philips scanners and some converters do.
-    """
+def whole_factor(base: tuple[int, int], size: tuple[int, int]) -> int | None:
+    """Return by what whole number a level of `size` reduces level 0, or None if none does."""
     ratio = base[0] / size[0]
     for factor in (2 ** round(math.log2(ratio)), round(ratio)):
         if factor > 1 and all(abs(full / factor - own) <= _ROUNDING_PX for full, own in zip(base, size, strict=True)):
             return int(factor)
-    if tile is None or size[0] % tile[0] or size[1] % tile[1]:
-        return None
-    padded = [
-        factor
-        for factor in (2**power for power in range(1, 12))
-        if all(own - side <= full // factor <= own for full, own, side in zip(base, size, tile, strict=True))
-    ]
-    return padded[0] if len(padded) == 1 else None
+    return None
 
 
 def on_white(pixels: np.ndarray, *, premultiplied: bool = False) -> np.ndarray:

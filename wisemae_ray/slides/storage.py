@@ -45,7 +45,7 @@ def slide_files(path: UPath) -> SlideFiles:
         infos = _files_in(path)
         if not infos:
             raise SlideError(f"{path}: the folder is empty. Copy the slide again.")
-        main = max(infos, key=lambda file: infos[file]["size"])
+        main = max(infos, key=lambda file: (file.suffix.lower() == ".dcm", infos[file]["size"]))
     elif path.suffix.lower() == ".mrxs" and path.with_suffix("").is_dir():
         infos |= _files_in(path.with_suffix(""))
     elif path.suffix.lower() in (".vms", ".vmu"):

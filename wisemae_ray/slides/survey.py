@@ -8,6 +8,7 @@ import queue
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 from tifffile import TiffFile
 from upath import UPath
@@ -134,7 +135,7 @@ def _sampled_hash(path: UPath, size: int) -> str:
 
 def _tiff_header(path: UPath, name: str) -> Header | None:
     """Return None where only OpenSlide can tell."""
-    options = {} if is_local(path) else {"block_size": _REMOTE_HEADER_BLOCK_BYTES}
+    options: dict[str, Any] = {} if is_local(path) else {"block_size": _REMOTE_HEADER_BLOCK_BYTES}
     with path.open("rb", **options) as file:
         if not is_tiff(file):
             return None

@@ -13,7 +13,12 @@ from wisemae_ray.slides.pyramid import Header, whole_factor
 
 _SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MAX_PAGES = 64  # Further pages are focal planes.
-_MICRONS_PER_TIFF_UNIT = {RESUNIT.INCH: 25400, RESUNIT.CENTIMETER: 1e4, RESUNIT.MILLIMETER: 1e3, RESUNIT.MICROMETER: 1}
+_MICRONS_PER_TIFF_UNIT: dict[int, float] = {
+    RESUNIT.INCH: 25400,
+    RESUNIT.CENTIMETER: 1e4,
+    RESUNIT.MILLIMETER: 1e3,
+    RESUNIT.MICROMETER: 1,
+}
 _MICRONS_PER_OME_UNIT = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6}
 
 
@@ -52,13 +57,31 @@ def read_layout(tiff: TiffFile, name: str) -> TiffLayout:
         )
     size = (base.imagewidth, base.imagelength)
     pages = {1: base}
-    for page in others:
+    for page in sorted(others, key=lambda page: -page.imagewidth):
         if page.is_tiled and _is_colour(page) and not re.search(r"(?im)^(label|macro)\b", page.description):
-            factor = whole_factor(size, (page.imagewidth, page.imagelength), (page.tilewidth, page.tilelength))
-            if factor:
+            sides, tile = (page.imagewidth, page.imagelength), (page.tilewidth, page.tilelength)
+            if factor := level_factor(size, sides, tile, finer=sorted(pages)):
                 pages.setdefault(factor, page)
     header = Header(width_px=size[0], height_px=size[1], mpp_xy=_stated_mpp(tiff, base))
     return TiffLayout(header=header, pages=dict(sorted(pages.items())))
+
+
+def level_factor(base: tuple[int, int], size: tuple[int, int], tile: tuple[int, int], finer: list[int]) -> int | None:
+    """Return the factor of a level that may be padded to whole tiles, as Philips scanners and some converters do.
+
+    Where its size fits several factors, it is used only if it continues the `finer` ones without padding.
+    """
+    unpadded = whole_factor(base, size)
+    fitting = {unpadded} - {None}
+    if size[0] % tile[0] == size[1] % tile[1] == 0:
+        for factor in (2**power for power in range(1, 12)):
+            sides = zip(base, size, tile, strict=True)
+            if all(own - side < full / factor < own + 1 for full, own, side in sides):
+                fitting.add(factor)
+    if len(fitting) == 1:
+        return fitting.pop()
+    expected = (2, 4) if len(finer) == 1 else (finer[-1] ** 2 // finer[-2],)
+    return unpadded if unpadded in expected else None
 
 
 def ndpi_header(tiff: TiffFile) -> Header:
