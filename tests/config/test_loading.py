@@ -1,3 +1,4 @@
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,8 @@ def test_later_sources_win_setting_by_setting(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_text_means_what_its_setting_wants(tmp_path, encoding):
-    text = "label_column: no\r\nslides: 007\r\nout: Öl\r\nsplit: {ratios: 6:2:2}\r\npretrain: {lr: 3e-4, again: yes}\r\nmil:\r\n"
+    text = "label_column: no\r\nslides: 007\r\nout: Öl\r\n"
+    text += "split: {ratios: 6:2:2}\r\npretrain: {lr: 3e-4, again: yes}\r\nmil:\r\n"
 
     config = from_yaml(tmp_path, text, encoding)
 
@@ -75,6 +77,7 @@ def test_values_to_try_get_their_settings_types():
         ("tiles: {keep: 20}", "tiles.keep is 20"),
         ("tiles: {keep: nan}", "tiles.keep is nan"),
         ("tiles: {size: 22.4}", "tiles.size is '22.4'"),
+        ("\n", "is empty"),
         ("- seed", "must hold settings"),
         ("sweep: {grid: {tiles.wavlet: [haar]}}", "Did you mean tiles.wavelet"),
     ],
@@ -87,9 +90,7 @@ def test_a_mistake_names_the_file_and_the_cause(tmp_path, text, words):
 def test_help_explains_every_setting():
     lines = describe_settings().splitlines()
     explained = {
-        line.split()[0][2:]
-        for line, meaning in zip(lines, lines[1:], strict=False)
-        if line.startswith("  --") and meaning.strip()
+        line.split()[0][2:] for line, meaning in pairwise(lines) if line.startswith("  --") and meaning.strip()
     }
 
     assert explained == set(settings_tree())

@@ -162,6 +162,8 @@ def _read_file(path: Path) -> Any:
         raise InputError(f"{path}: {error.strerror}. Give the path of a YAML file of settings.") from None
     if len(content) > MAX_FILE_BYTES:
         raise InputError(f"{path} is over 1 MB, which no file of settings is. Give the path of a YAML file.")
+    if not content.strip():
+        raise InputError(f"{path} is empty. Save it again, or leave it out to use the defaults.")
     return _parse_yaml(content, str(path))
 
 
