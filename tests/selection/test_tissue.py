@@ -94,6 +94,15 @@ def test_a_blue_stain_is_tissue_where_it_prevails_or_the_user_says_so():
     assert mask_of(partly).tissue[64:, 185:224].mean() < 0.1
 
 
+def test_a_red_pen_does_not_spread_over_tissue_that_is_as_red():
+    picture, stroke = inked(on_glass(TISSUE[..., 1:2] * np.array([1.4, 0.5, 0.7])), PENS["red"], 1)
+
+    mask = mask_of(picture)
+
+    assert mask.artefact[stroke].mean() > 0.9
+    assert mask.tissue[64:, 160:224].mean() > 0.97
+
+
 def test_real_tumours_however_blue_are_never_ink(real_data):
     files = sorted((real_data / "lung-tiles").glob("*/*.jpeg"))[::2][:1600]
     tiles = [

@@ -62,7 +62,7 @@ def find_tissue(pixels: np.ndarray, factor: int, *, exclude_ink: bool = True) ->
     smudge = cv2.dilate(_thick((chroma >= _SMUDGE_CHROMA) & (1 - textured)), _square(11))
     tissue: np.ndarray = cv2.morphologyEx(coloured & textured & (1 - (artefact | smudge)), cv2.MORPH_CLOSE, _square(7))
     tissue = cv2.erode(_tidied(tissue, coloured), _square(3))  # Takes back what the blur spread.
-    tissue &= 1 - artefact
+    tissue[artefact.view(bool)] = 0
     stained = tissue & _ones(cv2.extractChannel(balanced, 1) <= _GLASS - 5)  # All stains absorb green.
     return TissueMask(tissue=tissue, stained=stained, artefact=artefact, factor=factor)
 
@@ -93,12 +93,18 @@ def _artefacts(balanced: np.ndarray, texture: np.ndarray, structured: np.ndarray
     unlike_stain = _clustered(having(hue=(70, 226), vivid=100) | having(hue=(226, 246), vivid=205))
     unlike_stain |= _thick(having(hue=(70, 200), vivid=40, dark=185), 3)
     unlike_stain |= _thick(having(hue=(200, 244), vivid=110, dark=205))
-    if np.count_nonzero(unlike_stain & structured) < np.count_nonzero(structured) / 2:
-        sure |= unlike_stain  # Were most of the tissue that colour, it would be a stain.
+
+    def unless_prevailing(colour: np.ndarray) -> np.ndarray:
+        """A colour that most of the tissue has is a stain."""
+        return colour & int(np.count_nonzero(colour & structured) <= np.count_nonzero(structured) / 2)
+
+    sure |= unless_prevailing(unlike_stain)
     # Blood and haematoxylin can match a pen over tissue, but a stroke is plainly ink somewhere along its length.
     red = _thick(having(hue=(330, 360), vivid=110) | having(hue=(0, 20), vivid=110), 3)
     blue = _thick(having(hue=(70, 256), vivid=60, dark=210) | having(hue=(70, 240), vivid=60), 3)
-    return cv2.dilate(sure | _pieces_mostly(red, sure, 0.05) | _pieces_mostly(blue, sure, 0.05), _square(5))
+    for doubtful in (red, blue):
+        sure |= _pieces_mostly(unless_prevailing(doubtful), sure, 0.05)
+    return cv2.dilate(sure, _square(5))
 
 
 def _pieces_mostly(pieces: np.ndarray, marked: np.ndarray, share: float) -> np.ndarray:
