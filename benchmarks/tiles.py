@@ -158,7 +158,11 @@ def at_scale(source: SlideSource, folder: Path, quick: bool) -> list[Figure]:
         small = make_slide(folder, "generic", 4_099, short_period=True)
         start_up = seconds(lambda: pool.submit(ours, small, folder).result())
         rate, busy, peak = pool.submit(timed_alone, source, folder, CORES).result()
-    paths = {str(number): source.path for number in range(50 if quick else 1000)}
+    paths = {str(number): as_path(folder / f"link-{number}.tif") for number in range(50 if quick else 1000)}
+    for link in paths.values():
+        os.link(str(source.path), str(link))
+    memory = as_path(folder / "headers.json")
+    first, again = (seconds(lambda: survey(paths, {}, None, memory)) for _ in range(2))
     side = f"{source.width_px:,} px square"
     return [
         Figure(name="tiles, start-up", unit="s", ours=start_up, note="a new process, its imports and a tiny slide"),
@@ -166,9 +170,7 @@ def at_scale(source: SlideSource, folder: Path, quick: bool) -> list[Figure]:
             name="tiles, one large slide", unit=f"of {CORES} cores busy", ours=busy, note=f"{side}, {rate:,.0f} tiles/s"
         ),
         Figure(name="tiles, peak memory", unit="MB", ours=peak, note=side),
-        Figure(
-            name=f"headers of {len(paths):,} slides", unit="s", ours=seconds(lambda: survey(paths, {}, None)), note=side
-        ),
+        Figure(name=f"headers of {len(paths):,} slides", unit="s", ours=first, note=f"{side}; again {again:.2f} s"),
     ]
 
 
