@@ -10,7 +10,7 @@ import torch
 from wisemae_ray.classifiers.classifier import BagClassifier
 from wisemae_ray.classifiers.job import Slide
 from wisemae_ray.classifiers.model import Bag
-from wisemae_ray.classifiers.node_cache import FeatureFile, mapped
+from wisemae_ray.classifiers.node_cache import FeatureFile, stored
 from wisemae_ray.classifiers.scaling import Moments
 from wisemae_ray.workspace.features import Features, read_positions, require_finite
 
@@ -35,7 +35,7 @@ class BagReader:
         for slide, following in zip(slides, [*slides[1:], None], strict=False):
             if following and following.slide_id not in self._kept and most_tiles is None:
                 for file in filter(None, following.files):
-                    mapped(file).read_ahead()
+                    stored(file).read_ahead()
             rows = None
             if most_tiles is not None and slide.tiles > most_tiles:
                 rows = torch.randperm(slide.tiles)[:most_tiles].sort().values
@@ -64,7 +64,7 @@ def open_levels(slide: Slide, dim: int) -> list[Features]:
     levels = []
     for file in slide.files:
         coords, size_px = positions(file) if file and len(slide.files) > 1 else (None, None)
-        values = mapped(file).open() if file else np.empty((0, dim), np.float32)
+        values = stored(file).open() if file else np.empty((0, dim), np.float32)
         levels.append(Features(values=values, coords=coords, size_px=size_px))
     return levels
 
@@ -72,7 +72,7 @@ def open_levels(slide: Slide, dim: int) -> list[Features]:
 @cache
 def moments(file: FeatureFile) -> Moments:
     """Read a file once in a process, which also finds values that are not finite."""
-    found = Moments.of(mapped(file).open())
+    found = Moments.of(stored(file).open())
     require_finite(file.path, found.variance)
     return found
 

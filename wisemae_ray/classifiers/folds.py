@@ -23,7 +23,7 @@ class Shapes(dict[FeatureFile, tuple[int, int]]):
 def build_fold(rows: pd.DataFrame, levels: Sequence[FeatureSet], classes: Sequence[str], shapes: Shapes) -> Fold:
     """Return one fold's slides in the order of `rows`, less those with an empty bag."""
     parts: dict[str, list[Slide]] = {"train": [], "val": [], "test": []}
-    widths = {}
+    widths: dict[str, int] = {}
     for slide_id, label, split in zip(rows["slide_id"], rows["label"], rows["split"], strict=True):
         files = tuple(_file_with_tiles(level, slide_id, shapes) for level in levels)
         if files[0]:

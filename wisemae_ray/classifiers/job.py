@@ -7,7 +7,7 @@ from upath import UPath
 from wisemae_ray.classifiers.node_cache import FeatureFile
 from wisemae_ray.config.mil import MilSettings, levels_of
 
-_ACTIVATION_BYTES_A_TILE = 30_000
+_ACTIVATION_BYTES_A_TILE = 45_000  # TransMIL's, the most of any one-level model.
 _HIERARCHY_BYTES = 4 << 30
 
 

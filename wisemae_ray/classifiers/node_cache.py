@@ -2,13 +2,14 @@
 
 Every bag is a memory-mapped file, so trials share the system's page cache and a cohort may be larger
 than memory. A file that cannot be mapped (remote, chunked, compressed or .pt) is first copied to the
-temporary folder, once. The last process to use the copies deletes them.
+temporary folder, once, if there is room. The last process to use the copies deletes them.
 """
 
 import atexit
 import fcntl
 import mmap
 import os
+import shutil
 import tempfile
 from dataclasses import dataclass
 from functools import cache
@@ -22,6 +23,9 @@ from wisemae_ray.errors import InputError
 from wisemae_ray.workspace.features import map_values, read_features
 from wisemae_ray.workspace.files import as_path, atomic_file
 from wisemae_ray.workspace.keys import digest
+
+_SPARE_SHARE_OF_DISK = 0.1
+_MOST_SPARE_BYTES = 20 << 30
 
 
 @dataclass(frozen=True)
@@ -48,11 +52,27 @@ class MappedBag:
             pages.madvise(mmap.MADV_WILLNEED)
 
 
+@dataclass(frozen=True)
+class UncopiedBag:
+    """A bag that the temporary folder has no room for. It is read from its source each time."""
+
+    path: UPath
+
+    def open(self) -> np.ndarray:
+        return read_features(self.path).values
+
+    def read_ahead(self) -> None:
+        """There is nowhere to put it."""
+
+
 @cache
-def mapped(file: FeatureFile) -> MappedBag:
+def stored(file: FeatureFile) -> MappedBag | UncopiedBag:
     values = map_values(file.path)
     if values is None:
-        values = np.load(_copy_to_node(file), mmap_mode="r")
+        copy = _copy_to_node(file)
+        if copy is None:
+            return UncopiedBag(file.path)
+        values = np.load(copy, mmap_mode="r")
     return MappedBag(str(values.filename), values.offset, values.dtype, values.shape)
 
 
@@ -68,20 +88,18 @@ def delete_unused_copies() -> None:
                 path.unlink()
 
 
-def _copy_to_node(file: FeatureFile) -> Path:
+def _copy_to_node(file: FeatureFile) -> Path | None:
     _register_as_user()
     copy = _folder() / f"{digest([str(file.path), file.fingerprint])}.npy"
     with copy.with_suffix(".lock").open("a") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
         if not copy.exists():
             values = read_features(file.path).values
-            try:
-                with atomic_file(as_path(copy)) as partial, partial.open("wb") as target:
-                    np.save(target, values)
-            except OSError as error:
-                raise OSError(
-                    f"{file.path} cannot be copied to {copy.parent} ({error}). Set TMPDIR to a larger disk."
-                ) from error
+            disk = shutil.disk_usage(copy.parent)
+            if disk.free - values.nbytes < min(_SPARE_SHARE_OF_DISK * disk.total, _MOST_SPARE_BYTES):
+                return None
+            with atomic_file(as_path(copy)) as partial, partial.open("wb") as target:
+                np.save(target, values)
     return copy
 
 

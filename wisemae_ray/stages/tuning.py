@@ -78,6 +78,10 @@ class _Watcher(tune.Callback):
 
     def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         if self.interrupted.is_set():
+            # Tune would wait for each trial's step to end, which can take minutes.
+            for trial in trials:
+                if actor := trial.temporary_state.ray_actor:
+                    ray.kill(actor)
             raise _Interrupted
 
     def on_trial_result(

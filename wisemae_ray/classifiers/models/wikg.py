@@ -55,4 +55,5 @@ class Model(MilModel):
 def _nearest(heads: Tensor, tails: Tensor) -> Tensor:
     """Return (tiles, neighbours) rows of `tails`, scoring a block at a time: all pairs would not fit."""
     count = min(NEIGHBOURS, len(tails))
+    tails = tails - tails.mean(0)  # Changes no ranking, and spends bfloat16's few digits on the differences.
     return torch.cat([(block @ tails.T).topk(count).indices for block in heads.split(SCORES_AT_ONCE // len(tails))])

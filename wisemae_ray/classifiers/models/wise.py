@@ -11,6 +11,9 @@ class Model(MilModel):
         super().__init__()
         self.attention = GatedAttention(dim, 64)
         self.head = nn.Linear(dim, classes)
+        # Starting from even attention and no opinion, the heatmap shows what was learned and not what was drawn.
+        for start in (self.attention.score.weight, self.head.weight, self.head.bias):
+            nn.init.zeros_(start)
 
     def forward(self, bag: Bag) -> Prediction:
         weights = self.attention(bag.features)
