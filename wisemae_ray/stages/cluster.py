@@ -137,6 +137,11 @@ def _start() -> None:
 
         ray.init(**options)
 
+    from ray._private import worker
+
+    # Ray prints each worker's death to stdout, whatever the options say. Our own messages name the cause.
+    worker._worker_logs_enabled = False
+
 
 def _nodes_with(resource: str) -> list[dict[str, float]]:
     import ray

@@ -64,7 +64,8 @@ def embed_job(config: Config, sources: Mapping[str, SlideSource], spec: str, coa
         result=result,
         sources=sources,
         work=_Embedding(identity.spec, identity.digest, config.seed, config.tiles, config.embed),
-        shape=PoolShape(wants_gpu=True, actors_per_gpu=1, most_actors_per_node=4),
+        # One process cannot decode as fast as a GPU embeds, and two hide each other's opening and writing.
+        shape=PoolShape(wants_gpu=True, actors_per_gpu=2, most_actors_per_node=4),
     )
 
 

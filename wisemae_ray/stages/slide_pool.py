@@ -106,8 +106,9 @@ def check_resolution(config: Config, sources: Mapping[str, SlideSource]) -> None
     if 2 * len(coarse) > len(scales) and not config.tiles.enlarge:
         usual = coarse[len(coarse) // 2]
         raise InputError(
-            f"{len(coarse)} of {len(scales)} slides are scanned at about {usual:.3g} µm per pixel, and would be enlarged "
-            f"to {config.tiles.mpp:g}. Work at their own scale with --tiles.mpp {2.0 ** round(math.log2(usual)):g} "
+            f"{len(coarse)} of {len(scales)} slides are scanned at about {usual:.3g} µm per pixel, and would be "
+            f"enlarged to {config.tiles.mpp:g}. Work at their own scale with "
+            f"--tiles.mpp {2.0 ** round(math.log2(usual)):g} "
             "(an encoder of ours keeps the scale that it was trained at), or go on with --tiles.enlarge true."
         )
 
