@@ -74,9 +74,9 @@ def batched_decoding_rate(path: str, device: str) -> float:
 
     image = CuImage(path)
     side = image.resolutions["level_tile_sizes"][0][0]
-    locations = [(x * side, y * side) for y in range(32) for x in range(32)]
+    locations = [(x * side, y * side) for y in range(16, 32) for x in range(32)]
     for _ in range(2):  # The first pass warms the decoder up.
         start = time.perf_counter()
-        for _ in image.read_region(locations, (side, side), 0, num_workers=8, batch_size=256, device=device):
+        for _ in image.read_region(locations, (side, side), 0, num_workers=1, batch_size=128, device=device):
             pass
     return len(locations) / (time.perf_counter() - start)

@@ -30,7 +30,7 @@ from wisemae_ray.slides.survey import SlideSource, survey
 from wisemae_ray.workspace.files import as_path
 
 CORES = len(os.sched_getaffinity(0))
-CUCIM_TIMEOUT_S = 15
+CUCIM_TIMEOUT_S = 25
 SETTINGS = TileSettings()
 KINDS = {"generic": ("YCbCr JPEG", 2.0), "aperio-jpeg": ("Aperio JPEG", 2.0), "aperio-j2k": ("JPEG 2000", 1.5)}
 
@@ -183,7 +183,9 @@ def warm_rate(source: SlideSource, folder: Path, device: str, threads: int, read
 
 def on_gpu(folder: Path, device: str, quick: bool) -> list[Figure]:
     """Our paths through `device`, beside our CPU path."""
-    large, usual = (make_slide(folder, "generic", 9_003 if quick else side, True) for side in (60_003, 22_403))
+    large, usual, small = (
+        make_slide(folder, "generic", 9_003 if quick else side, True) for side in (60_003, 22_403, 9_004)
+    )
     on_cpu = warm_rate(large, folder, "cpu", CORES)
     fewer = {threads: warm_rate(usual, folder, "cpu", threads) for threads in (1, 2, 4, 8) if threads < CORES}
     scaling = "by threads, on a smaller slide: " + ", ".join(f"{n}: {rate:,.0f}" for n, rate in fewer.items())
@@ -192,10 +194,10 @@ def on_gpu(folder: Path, device: str, quick: bool) -> list[Figure]:
     if not importlib.util.find_spec("cucim"):
         return figures
     runs = {
+        "tiles, cuCIM decoding and CuPy energy": partial(warm_rate, small, folder, device, CORES, "cucim"),
         "cuCIM's batched decoding alone, stored tiles": partial(
-            tile_peers.batched_decoding_rate, str(large.path), device
+            tile_peers.batched_decoding_rate, str(small.path), device
         ),
-        "tiles, cuCIM decoding and CuPy energy": partial(warm_rate, usual, folder, device, CORES, "cucim"),
     }
     # In a child, since cuCIM crashes where its GPU libraries do not fit.
     with multiprocessing.get_context("spawn").Pool(1) as child:

@@ -7,7 +7,9 @@ from wisemae_ray.slides.squares import read_squares
 
 def squares(slide, corners, side_px, out_px=None, threads=2):
     corners = np.array(corners, np.int64)
-    blocks = read_squares(slide, corners, side_px, out_px or side_px, lambda _, images: images, threads=threads)
+    blocks = read_squares(
+        slide, corners, side_px, out_px or side_px, lambda _, images: images, threads=threads, block_bytes=6000
+    )
     return np.concatenate(list(blocks))
 
 

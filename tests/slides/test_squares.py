@@ -6,7 +6,6 @@ import pytest
 
 from tests.slides.reading import squares
 from wisemae_ray.errors import SlideError
-from wisemae_ray.slides import squares as module
 from wisemae_ray.slides.geometry import grid_corners
 from wisemae_ray.slides.pyramid import Level, Slide
 from wisemae_ray.slides.squares import read_squares, reading_order
@@ -23,11 +22,6 @@ def slide_of(image, tile_height, tile_width, decoded, damaged=None):
     height, width = image.shape[:2]
     sizes = {"width_px": width, "height_px": height, "tile_width_px": tile_width, "tile_height_px": tile_height}
     return Slide(name="drawn", levels=[Level(factor=1, decode=decode, **sizes)])
-
-
-@pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(module, "_BLOCK_BYTES", 6000)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -48,7 +42,8 @@ def test_any_squares_are_the_images_pixels_and_no_tile_is_decoded_twice_or_in_va
 
 
 def test_bands_of_a_wide_slide_join_up(monkeypatch):
-    monkeypatch.setattr(module, "BAND_PX", 64)
+    for module in ("squares", "read_plan"):
+        monkeypatch.setattr(f"wisemae_ray.slides.{module}.BAND_PX", 64)
     image = np.random.default_rng(0).integers(0, 256, (60, 300, 3), dtype=np.uint8)
     corners = grid_corners(300, 60, 14)
     corners = corners[reading_order(corners)]
@@ -71,7 +66,7 @@ def test_decoding_runs_only_a_little_ahead_of_a_slow_consumer():
     decoded = []
     slide = slide_of(np.zeros((4000, 400, 3), np.uint8), 40, 40, decoded)
 
-    blocks = read_squares(slide, grid_corners(400, 4000, 40), 40, 40, lambda span, _: span, threads=2)
+    blocks = read_squares(slide, grid_corners(400, 4000, 40), 40, 40, lambda span, _: span, threads=2, block_bytes=1)
     next(blocks)
     blocks.close()
 

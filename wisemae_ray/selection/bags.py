@@ -17,7 +17,7 @@ from wisemae_ray.slides.squares import level_for, read_squares, reading_order
 from wisemae_ray.slides.storage import Heartbeat, no_heartbeat
 from wisemae_ray.slides.survey import SlideSource
 
-_BLOCKS_AHEAD = 32  # Enough for a large batch to be decoded while the model runs.
+_BLOCKS_AHEAD = 16  # Enough for a large batch to be decoded while the model runs.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from wisemae_ray.selection.energy import band_energies
 from wisemae_ray.slides.pyramid import Slide
-from wisemae_ray.slides.squares import read_squares
+from wisemae_ray.slides.squares import BLOCK_BYTES, read_squares
 from wisemae_ray.slides.storage import Heartbeat
 
 
@@ -34,5 +34,10 @@ class Scorer:
         def take(span: slice, images: np.ndarray) -> None:
             self.take(unread[span], images)
 
-        list(read_squares(slide, unread, region_px, size, take, threads=threads, heartbeat=heartbeat))
+        block_bytes = BLOCK_BYTES * (1 if self.device == "cpu" else 4)  # Each call to the GPU has a fixed cost.
+        list(
+            read_squares(
+                slide, unread, region_px, size, take, threads=threads, heartbeat=heartbeat, block_bytes=block_bytes
+            )
+        )
         return np.array([self._bands[place] for place in places]).reshape(-1, 3)

@@ -15,6 +15,7 @@ from wisemae_ray.slides.tiff_layout import TiffLayout
 
 MAX_STORED_TILE_MEGAPIXELS = 64
 _RAW_STRIP_ROWS = 64
+_READ_ACROSS_BYTES = 4096  # A gap up to this is cheaper to read than to skip.
 _AGREEMENT = 4  # Mean levels of 255. Decoders round, and enlarge chroma, each in its own way.
 
 
@@ -34,7 +35,8 @@ class StoredTiles:
         self._columns = -(-page.imagewidth // self.width_px)
         self._per_plane = self._columns * -(-page.imagelength // self.height_px)
         self._check()
-        self._decode_bytes = tile_decoder(page, self._read(int(self._sizes.argmax())))
+        self._busiest = divmod(int(self._sizes[: self._per_plane].argmax()), self._columns)
+        self._decode_bytes = tile_decoder(page, self._read([self._busiest])[self._indices(*self._busiest)[0]])
         if raw:
             self._decode_bytes = lambda data, _: np.frombuffer(data, np.uint8).reshape(-1, *page.shaped[-2:])
 
@@ -83,25 +85,30 @@ class StoredTiles:
         """Whether another library gives the same pixels for the tile with the most bytes, which is never blank."""
         if (level.tile_width_px, level.tile_height_px) != (self.width_px, self.height_px):
             return False
-        row, column = divmod(int(self._sizes[: self._per_plane].argmax()), self._columns)
+        row, column = self._busiest
         height, width = self._extent(row, column)
         (ours,), (theirs,) = self.decode([(row, column)]), level.decode([(row, column)])
         return bool(np.abs(ours[:height, :width].astype(int) - theirs[:height, :width]).mean() < _AGREEMENT)
 
     def decode(self, places: Sequence[tuple[int, int]]) -> Iterator[np.ndarray]:
+        stored = self._read(places)
         for row, column in places:
-            with self._failing_at(row, column):
-                pixels = self._decode(row, column)
+            try:
+                pixels = self._decode(row, column, stored)
+            except Exception:
+                with self._failing_at(row, column):  # Entering it for every tile would hold the GIL for longer.
+                    raise
             yield pixels
 
     def _verify(self, places: Sequence[tuple[int, int]]) -> None:
         """Raise SlideError if one of the tiles is damaged."""
+        stored = self._read(places)
         for row, column in places:
             with self._failing_at(row, column):
                 if self.page.compression == COMPRESSION.JPEG:
-                    verify_jpeg(self.page, self._read(row * self._columns + column))
+                    verify_jpeg(self.page, stored[row * self._columns + column])
                 else:
-                    self._decode(row, column)
+                    self._decode(row, column, stored)
 
     def _failing_at(self, row: int, column: int) -> AbstractContextManager[None]:
         return failing_at_tile(self._name, column * self.width_px * self.factor, row * self.height_px * self.factor)
@@ -111,11 +118,10 @@ class StoredTiles:
         height = min(self.height_px, self.page.imagelength - row * self.height_px)
         return height, min(self.width_px, self.page.imagewidth - column * self.width_px)
 
-    def _decode(self, row: int, column: int) -> np.ndarray:
+    def _decode(self, row: int, column: int, stored: dict[int, bytes]) -> np.ndarray:
         if self._is_absent(row, column):
             return np.full((self.height_px, self.width_px, 3), WHITE, np.uint8)
-        indices = range(row * self._columns + column, self._planes * self._per_plane, self._per_plane)
-        planes = [self._decode_bytes(self._read(index), index) for index in indices]
+        planes = [self._decode_bytes(stored[index], index) for index in self._indices(row, column)]
         pixels = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=-1)
         height, width = self._extent(row, column)
         if pixels.dtype != np.uint8 or pixels.shape[0] < height or pixels.shape[1] < width or pixels.shape[2] < 3:
@@ -124,9 +130,25 @@ class StoredTiles:
             return on_white(pixels, premultiplied=EXTRASAMPLE.ASSOCALPHA in self.page.extrasamples)
         return pixels
 
-    def _read(self, index: int) -> bytes:
-        # pread has no file position to share, so threads need no lock.
-        return os.pread(self._descriptor, self._sizes[index], self._offsets[index])
+    def _indices(self, row: int, column: int) -> range:
+        return range(row * self._columns + column, self._planes * self._per_plane, self._per_plane)
+
+    def _read(self, places: Sequence[tuple[int, int]]) -> dict[int, bytes]:
+        """Return the tiles' bytes by index. Those that lie together in the file are read at once."""
+        indices = [index for place in places for index in self._indices(*place)]
+        spans = sorted(zip(self._offsets[indices].tolist(), self._sizes[indices].tolist(), indices, strict=True))
+        runs: list[list[tuple[int, int, int]]] = []
+        for span in spans:
+            if not runs or span[0] - sum(runs[-1][-1][:2]) > _READ_ACROSS_BYTES:
+                runs.append([])
+            runs[-1].append(span)
+        stored = {}
+        for run in runs:
+            start = run[0][0]
+            # pread has no file position to share, so threads need no lock.
+            data = os.pread(self._descriptor, max(offset + size for offset, size, _ in run) - start, start)
+            stored |= {index: data[offset - start : offset - start + size] for offset, size, index in run}
+        return stored
 
     def as_level(self) -> Level:
         return Level(
