@@ -51,7 +51,7 @@ def _plan_band(origins: np.ndarray, start: int, level: Level, side_px: int, per_
 
     # A use is one block's need of one stored tile. Sorted so, each use's pieces lie together.
     order = np.lexsort((tile, borrows, block))
-    square, down, across, block, tile, borrows = (each[order] for each in (square, down, across, block, tile, borrows))
+    square, down, across, block, tile, borrows = np.stack([square, down, across, block, tile, borrows])[:, order]
     starts_use = (np.diff(tile, prepend=-1) != 0) | (np.diff(block, prepend=-1) != 0)
     use_starts = np.flatnonzero(starts_use)
     firsts = range(0, len(origins), per_block)

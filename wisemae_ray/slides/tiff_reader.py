@@ -142,7 +142,7 @@ class StoredTiles:
             if not runs or span[0] - sum(runs[-1][-1][:2]) > _READ_ACROSS_BYTES:
                 runs.append([])
             runs[-1].append(span)
-        stored = {}
+        stored: dict[int, bytes] = {}
         for run in runs:
             start = run[0][0]
             # pread has no file position to share, so threads need no lock.
