@@ -2,6 +2,7 @@ import dataclasses
 
 import numpy as np
 import pandas as pd
+import pytest
 import safetensors.torch
 import simplejpeg
 import torch
@@ -11,6 +12,8 @@ from benchmarks.tile_shards import draw_tile, write_shards
 from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.pretraining.job import PretrainJob
 from wisemae_ray.pretraining.loader import Batch
+from wisemae_ray.pretraining.loop import pretrain
+from wisemae_ray.pretraining.trainer import Trainer
 
 PX = 64
 CPU = torch.device("cpu")
@@ -68,3 +71,25 @@ def checkpoints_of(job):
 def assert_same_run(job, other):
     np.testing.assert_array_equal(losses_of(job), losses_of(other))
     torch.testing.assert_close(weights_of(job), weights_of(other), rtol=0, atol=0)
+
+
+def run_with(job, monkeypatch, before_step, device=CPU):
+    """Pretrain, calling `before_step(trainer, step)` on the way."""
+    step = Trainer.step
+
+    def watched(trainer, batch, lr):
+        before_step(trainer, batch.step + 1)
+        return step(trainer, batch, lr)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", watched)
+        pretrain(job, device, threads=1)
+
+
+def interrupt(job, monkeypatch, at, device=CPU):
+    def press_ctrl_c(_, step):
+        if step == at:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_with(job, monkeypatch, press_ctrl_c, device)

@@ -1,15 +1,17 @@
+import os
 import threading
 import tracemalloc
 from collections import Counter
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import pytest
 import simplejpeg
 import torch
 from upath import UPath
 
-from benchmarks.tile_shards import write_shards
+from benchmarks.tile_shards import sample_jpegs, write_shards
 from tests.pretraining.helpers import CPU, PX, drawn_shards, tiny
 from wisemae_ray.errors import InputError
 from wisemae_ray.pretraining.loader import Loader
@@ -91,6 +93,22 @@ def test_a_worker_reads_its_own_row_groups_once_and_lets_them_go(tmp_path, monke
     assert peak < 3e6  # It reads 21 MB.
 
 
+@pytest.mark.slow
+def test_ten_million_tiles_in_a_thousand_shards_load_in_bounded_memory(tmp_path):
+    (shard,) = write_shards(tmp_path, [sample_jpegs(100) * 100])
+    links = [UPath(tmp_path / f"link-{index}.parquet") for index in range(1000)]
+    for link in links:
+        os.link(str(shard), str(link))
+    before, peak = psutil.Process().memory_info().rss, 0
+
+    reader = ShardReader(links)
+    for _ in load(reader, tiny(batch_size=1024), range(100), places=range(256), threads=2, px=224):
+        peak = max(peak, psutil.Process().memory_info().rss - before)
+
+    assert reader.tiles == 10_000_000
+    assert peak < 700e6  # One of four workers.
+
+
 def test_closing_the_loader_ends_its_threads(shards):
     batches = load(ShardReader(shards), tiny(), range(10_000), threads=2)
     next(batches)
@@ -100,12 +118,14 @@ def test_closing_the_loader_ends_its_threads(shards):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("loader")]
 
 
-@pytest.mark.parametrize("damage", ["flipped bit", "cut short", "empty", "no JPEG", "small tiles"])
+@pytest.mark.parametrize("damage", ["flipped bit", "bad footer", "cut short", "empty", "no JPEG", "small tiles"])
 def test_a_damaged_shard_is_named(tmp_path, damage):
     (path,) = drawn_shards(tmp_path, [12], px=32 if damage == "small tiles" else PX)
     content = bytearray(path.read_bytes())
     if damage == "flipped bit":
         content[len(content) // 2] ^= 1
+    if damage == "bad footer":
+        content[-400:-8] = bytes(392)
     path.write_bytes({"cut short": content[:-100], "empty": b""}.get(damage, content))
     if damage == "no JPEG":
         write_shards(tmp_path, [[b"text"] * 12])

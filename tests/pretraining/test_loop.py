@@ -15,9 +15,11 @@ from tests.pretraining.helpers import (
     assert_same_run,
     checkpoints_of,
     drawn_shards,
+    interrupt,
     job_in,
     losses_of,
     random_batch,
+    run_with,
     tiny,
 )
 from wisemae_ray.errors import InputError
@@ -27,7 +29,6 @@ from wisemae_ray.pretraining.loop import pretrain
 from wisemae_ray.pretraining.model import pick_patches
 from wisemae_ray.pretraining.objectives import build_objective
 from wisemae_ray.pretraining.starting_weights import check_start, start_from
-from wisemae_ray.pretraining.trainer import Trainer
 from wisemae_ray.workspace.files import as_path
 
 
@@ -36,28 +37,6 @@ def finished(tmp_path_factory, shards):
     job = job_in(tmp_path_factory.mktemp("finished"), shards, max_steps=60, checkpoint_every=20)
     pretrain(job, CPU, threads=1)
     return job
-
-
-def run_with(job, monkeypatch, before_step):
-    """Pretrain, calling `before_step(trainer, step)` on the way."""
-    step = Trainer.step
-
-    def watched(trainer, batch, lr):
-        before_step(trainer, batch.step + 1)
-        return step(trainer, batch, lr)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", watched)
-        pretrain(job, CPU, threads=1)
-
-
-def interrupt(job, monkeypatch, at):
-    def press_ctrl_c(_, step):
-        if step == at:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        run_with(job, monkeypatch, press_ctrl_c)
 
 
 def test_a_run_learns_and_leaves_its_records(finished):
@@ -71,11 +50,11 @@ def test_a_run_learns_and_leaves_its_records(finished):
     assert (progress["step"], progress["steps"], progress["seconds_left"]) == (60, 60, 0)
     assert progress["tiles_per_second"] > 0 and 0 <= progress["waiting_share"] < 1
     validation = pd.read_csv(str(folder / "validation.csv"))
-    assert validation.step.tolist() == [50, 60]
+    assert validation.step.tolist() == [1, 50, 60]
     assert validation.loss.iloc[-1] < 0.6 * losses[0]
     board = EventAccumulator(str(folder / "tensorboard")).Reload()
     np.testing.assert_allclose([event.value for event in board.Scalars("train/loss")], losses, rtol=1e-6)
-    assert [event.step for event in board.Images("reconstructions")] == [50, 60]
+    assert [event.step for event in board.Images("reconstructions")] == [1, 50, 60]
 
 
 def test_the_picture_shows_tiles_then_their_visible_quarter_then_the_gaps_filled(finished):

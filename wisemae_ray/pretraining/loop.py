@@ -4,6 +4,7 @@ import time
 from contextlib import ExitStack, closing
 
 import cv2
+import psutil
 import torch
 
 from wisemae_ray.errors import InputError
@@ -31,7 +32,8 @@ def pretrain(job: PretrainJob, device: torch.device, threads: int) -> None:
         keep_freed_memory()
     cv2.setNumThreads(0)  # The loader has its own threads.
     team, reader = Team.current(), ShardReader(job.shards)
-    check_job(job.settings, job.tile_px, reader.tiles, memory_bytes=None)
+    memory_bytes = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    check_job(job.settings, job.tile_px, reader.tiles, memory_bytes)
     trainer, history = _start(job, reader.tiles, team, device)
     remaining = range(len(history.rows), history.steps)
     loader = Loader(reader, job.settings, job.tile_px, job.seed, team.share(history.batch_size))
@@ -98,7 +100,7 @@ class _Records:
 
     def after(self, step: int) -> None:
         last = step == self._history.steps
-        if last or step % validation_interval(self._history.steps) == 0:
+        if last or step == 1 or step % validation_interval(self._history.steps) == 0:
             loss, picture = self._validation.run(self._trainer)
             self._logs.show(step, picture)
             if self._has_validation:

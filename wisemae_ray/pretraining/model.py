@@ -32,7 +32,7 @@ class Encoder(Transformer):
         weight, bias = self.patch_embed["proj"].parameters()
         embedded = F.linear(patches, weight.permute(0, 2, 3, 1).flatten(1), bias)
         positions = self.pos_embed[0].to(embedded.dtype)
-        cls = (self.cls_token + self.pos_embed[:, :1]).to(embedded.dtype).expand(len(patches), -1, -1)
+        cls = (self.cls_token + self.pos_embed[:, :1]).to(embedded.dtype).repeat(len(patches), 1, 1)
         return self.transform(torch.cat([cls, embedded + F.embedding(places, positions[1:])], dim=1))
 
 
@@ -50,9 +50,10 @@ class Decoder(Transformer):
     def forward(self, encoded: Tensor, shuffle: Tensor) -> Tensor:
         """Predict the masked patches, (tiles, masked, 768), in the order of `shuffle`."""
         known = self.embed(encoded)
-        gaps = self.mask_token.to(known.dtype).expand(len(known), self.stack.tokens - known.shape[1], -1)
-        positions = F.embedding(F.pad(shuffle + 1, (1, 0)), self.pos_embed[0].to(known.dtype))
-        return self.head(self.transform(torch.cat([known, gaps], dim=1) + positions))
+        rows, positions = F.pad(shuffle + 1, (1, 0)), self.pos_embed[0].to(known.dtype)
+        known = known + F.embedding(rows[:, : known.shape[1]], positions)
+        gaps = self.mask_token.to(known.dtype) + F.embedding(rows[:, known.shape[1] :], positions)
+        return self.head(self.transform(torch.cat([known, gaps], dim=1)))
 
 
 class Reconstruction(NamedTuple):
@@ -71,6 +72,7 @@ class MaskedAutoencoder(nn.Module):
         super().__init__()
         self.shape = shape
         self.norm_pix = norm_pix
+        self.squared_error = squared_error  # A GPU has a faster equivalent.
         self.encoder = Encoder(shape)
         self.decoder = Decoder(shape)
         mean, std = (torch.tensor(values).repeat(PATCH_PX**2) for values in (PIXEL_MEAN, PIXEL_STD))
@@ -84,11 +86,8 @@ class MaskedAutoencoder(nn.Module):
         patches, visible = pick_patches(pixels, shuffle), self.shape.visible
         encoded = self.encoder(self.normalise(patches[:, :visible]), shuffle[:, :visible])
         predicted = self.decoder(encoded, shuffle)
-        target = self.normalise(patches[:, visible:])
-        if self.norm_pix:
-            variance, mean = torch.var_mean(target, dim=2, keepdim=True)
-            target.sub_(mean).mul_((variance + NORM_PIX_EPS).rsqrt())
-        return Reconstruction(_SquaredError.apply(predicted, target) / target[0].numel(), encoded, predicted)
+        error = self.squared_error(self, predicted, patches[:, visible:])
+        return Reconstruction(error / predicted[0].numel(), encoded, predicted)
 
     def encode(self, pixels: Tensor, shuffle: Tensor) -> Tensor:
         places = shuffle[:, : self.shape.visible]
@@ -100,8 +99,17 @@ class MaskedAutoencoder(nn.Module):
         return torch.addcmul(self.pixel_shift, patches, self.pixel_scale)
 
 
+def squared_error(model: MaskedAutoencoder, predicted: Tensor, patches: Tensor) -> Tensor:
+    """Return the sum of squared differences between predictions and the targets made of uint8 patches."""
+    target = model.normalise(patches)
+    if model.norm_pix:
+        variance, mean = torch.var_mean(target, dim=2, keepdim=True)
+        target.sub_(mean).mul_((variance + NORM_PIX_EPS).rsqrt())
+    return _SquaredError.apply(predicted, target)
+
+
 class _SquaredError(torch.autograd.Function):
-    """The sum of squared differences, in half of `mse_loss`'s passes over memory. It overwrites the target."""
+    """Takes half of `mse_loss`'s passes over memory. It overwrites the target."""
 
     @staticmethod
     def forward(ctx: Any, predicted: Tensor, target: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from upath import UPath
 
 from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.shards import SCHEMA
 
 _FOOTER_THREADS = 8
 _NEXT_INT32_FIELD = 0x15  # In Thrift's compact protocol, which Parquet's page headers use.
@@ -54,15 +55,22 @@ def damaged(path: UPath, cause: object) -> InputError:
 
 def _image_ranges(path: UPath) -> np.ndarray:
     """Return (row groups, 3): the rows, first byte and end of the image column in each."""
+    # Fetching and parsing are apart, since pyarrow calls a bad footer an OSError too.
+    footer_bytes = int.from_bytes(path.fs.cat_file(path.path, start=-8)[:4], "little")
+    tail = path.fs.cat_file(path.path, start=-8 - footer_bytes)
+    # Asking the footer for its schema would make a reference cycle, and keep it in memory.
+    column = SCHEMA.get_field_index("image")
     try:
-        with path.open("rb", cache_type="none") as file:
-            footer = pq.read_metadata(file)
-        column = footer.schema.names.index("image")
-    except (pa.ArrowException, ValueError) as error:
-        raise damaged(path, error) from error
-    chunks = (footer.row_group(group).column(column) for group in range(footer.num_row_groups))
-    ranges = [(c.num_values, c.data_page_offset, c.data_page_offset + c.total_compressed_size) for c in chunks]
-    return np.array([found for found in ranges if found[0]], np.int64).reshape(-1, 3)
+        footer = pq.read_metadata(pa.BufferReader(tail))
+        chunks = (footer.row_group(group).column(column) for group in range(footer.num_row_groups))
+        found = [(c.num_values, c.data_page_offset, c.data_page_offset + c.total_compressed_size) for c in chunks]
+    except (pa.ArrowException, OSError, IndexError) as error:
+        raise damaged(path, str(error).strip()) from error
+    ranges = np.array(found, np.int64).reshape(-1, 3)
+    rows, starts, ends = ranges.T
+    if rows.sum() != footer.num_rows or (rows < 1).any() or ((starts < 0) | (ends <= starts)).any():
+        raise damaged(path, "its footer contradicts itself")
+    return ranges
 
 
 def _unpack(page: memoryview) -> list[memoryview]:

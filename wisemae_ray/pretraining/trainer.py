@@ -30,11 +30,9 @@ class Trainer:
         self._dtype = compute_dtype(device) if settings.precision == "auto" else torch.float32
         self.micro_batch = self._divide(team.share(batch_size), batch_size, settings.micro_batch or self._most_tiles())
         if settings.fused and device.type == "cuda" and self._dtype == torch.bfloat16:
-            from wisemae_ray.pretraining.fused.recording import record
+            from wisemae_ray.pretraining.fused.fusing import fuse
 
-            autoencoder = objective.autoencoder
-            for transformer in (autoencoder.encoder, autoencoder.decoder):
-                transformer.recorded = record(transformer, self.micro_batch * autoencoder.shape.views)
+            fuse(objective.autoencoder, self.micro_batch)
         self._parallel = _data_parallel(objective) if team.distributed else None
         # DDP lays its buckets out anew after its first pass, which changes the order of a sum over three workers
         # or more. A rehearsal gives a resumed run's first step the layout that it has in an unbroken one.

@@ -19,13 +19,16 @@ class Attention(nn.Module):
         self.proj = nn.Linear(width, width)
 
     def forward(self, tokens: Tensor, skipped: int) -> Tensor:
-        packed = self.qkv(tokens).unflatten(2, (3, self.heads, -1))
+        return self.proj(self.mix(self.qkv(tokens), skipped))
+
+    def mix(self, qkv: Tensor, skipped: int) -> Tensor:
+        packed = qkv.unflatten(2, (3, self.heads, -1))
         # On a CPU, attention's backward pass is several times slower in bfloat16.
         widened = packed.is_cpu and packed.dtype == torch.bfloat16
         query, key, value = (part.transpose(1, 2) for part in (packed.float() if widened else packed).unbind(2))
         with torch.autocast("cpu", enabled=False):
             mixed = F.scaled_dot_product_attention(query[:, :, skipped:] if skipped else query, key, value)
-        return self.proj(mixed.transpose(1, 2).flatten(2))
+        return mixed.transpose(1, 2).flatten(2)
 
 
 class Mlp(nn.Module):
