@@ -8,7 +8,8 @@ from wisemae_ray.classifiers.node_cache import FeatureFile
 from wisemae_ray.config.mil import MilSettings, levels_of
 
 _ACTIVATION_BYTES_A_TILE = 45_000  # TransMIL's, the most of any one-level model.
-_HIERARCHY_BYTES = 4 << 30
+_HIERARCHY_WEIGHT_BYTES = 2 << 30
+_HIERARCHY_ACTIVATION_BYTES = 8 << 30  # At most, since a level passes on a limited number of tiles.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,5 +62,7 @@ class Training:
     def working_bytes(self) -> int:
         """A generous guess at the memory that the largest bag takes in a step."""
         largest = max(slide.tiles for slide in self.fold.slides)
-        hierarchy = _HIERARCHY_BYTES if levels_of(self.model) > 1 else 0
-        return largest * (_ACTIVATION_BYTES_A_TILE + 4 * self.fold.dim) + hierarchy
+        activations, features = largest * _ACTIVATION_BYTES_A_TILE, largest * self.fold.dim * 4
+        if levels_of(self.model) > 1:
+            return _HIERARCHY_WEIGHT_BYTES + min(10 * activations, _HIERARCHY_ACTIVATION_BYTES) + features
+        return activations + features
