@@ -1,16 +1,23 @@
 """Embedding whole slides, beside OpenSlide + DataLoader + timm with the same weights on the same tiles.
 
 The peer is handed the tiles' places, has its workers running, and writes nothing. We open each slide, find its
-tissue and write its file. Reading alone is timed in benchmarks/tiles.py.
+tissue and write its file, in two processes, as `embed` does on a GPU. Reading alone is timed in benchmarks/tiles.py.
 """
 
+import multiprocessing
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
+import cv2
 import numpy as np
+import timm
+import torch
 
 from benchmarks.figures import Figure, main
 from benchmarks.tiles import CORES, SETTINGS, make_slide
@@ -25,44 +32,74 @@ from wisemae_ray.workspace.features import read_features
 from wisemae_ray.workspace.files import as_path
 
 MODELS = {"ViT-B": PretrainSettings(), "small ViT": PretrainSettings(model="tiny", depth=3, width=96)}
-PEERS = {
-    "OpenSlide + DataLoader + timm": {"tuned": False},
-    "the same, hand-tuned": {"tuned": True},
-    "the same, hand-tuned and compiled": {"tuned": True, "compiled": True},
-}
+LAYOUTS = ("generic", "aperio-jpeg")
+PEERS = {"OpenSlide + DataLoader + timm": False, "the same, hand-tuned": True}
+WHOLE, PART = EmbedSettings(), EmbedSettings(bag="selected")
 
 
 def measure(device: str, quick: bool) -> list[Figure]:
-    """Time `embed` on JPEG slides."""
-    both = ("generic", "aperio-jpeg")
-    work = [("ViT-B", both, 36_003)] if device == "cuda" else [("ViT-B", both[1:], 4_099), ("small ViT", both, 13_003)]
+    """Time `embed` on two JPEG slides."""
+    cv2.setNumThreads(0)  # A forked process would wait for ever on OpenCV's threads.
+    if quick:
+        work = [("small ViT", 4_099, WHOLE)]
+    elif device == "cuda":
+        work = [("ViT-B", 32_003, WHOLE)]
+    else:
+        work = [("ViT-B", 5_003, PART), ("small ViT", 13_003, WHOLE)]
     figures = []
     with tempfile.TemporaryDirectory() as scratch:
-        for model, layouts, side_px in [("small ViT", both, 4_099)] if quick else work:
-            slides = [make_slide(Path(scratch), layout, side_px, short_period=True) for layout in layouts]
-            figures += compare(model, slides, Path(scratch), device)
+        for model, side_px, settings in work:
+            slides = [make_slide(Path(scratch), layout, side_px, short_period=True) for layout in LAYOUTS]
+            figures += compare(model, slides, settings, Path(scratch), device)
     return figures
 
 
-def compare(model: str, slides: Sequence[SlideSource], folder: Path, device: str) -> list[Figure]:
-    spec, out = write_untrained(MODELS[model], folder / "encoder"), as_path(folder)
+_all_warm: Barrier
+
+
+def _share(barrier: Barrier) -> None:
+    global _all_warm
+    _all_warm = barrier
+
+
+def embed_one(
+    spec: str, settings: EmbedSettings, folder: Path, device: str, source: SlideSource
+) -> tuple[float, float]:
+    """In a process of its own: the seconds to load the encoder, and to embed a slide while the other process does."""
+    threads = max(1, CORES // len(LAYOUTS))
+    torch.set_num_threads(1 if device == "cuda" else threads)
     start = time.perf_counter()
     encoder = load_encoder(spec, 0, device)
     loading_s = time.perf_counter() - start
-
-    few = replace(SETTINGS, score_mpp=4.0, max_per_slide=16)
-    embed_slide(slides[0], encoder, few, EmbedSettings(bag="selected"), out, seed=0, threads=CORES)  # Warms up.
+    embed = partial(embed_slide, source, encoder, folder=as_path(folder), seed=0, threads=threads)
+    embed(replace(SETTINGS, score_mpp=4.0, max_per_slide=8), PART)
+    _all_warm.wait(timeout=600)
     start = time.perf_counter()
-    for source in slides:
-        embed_slide(source, encoder, SETTINGS, EmbedSettings(), out, seed=0, threads=CORES)
-    took = time.perf_counter() - start
+    embed(SETTINGS, settings)
+    return loading_s, time.perf_counter() - start
 
-    bags = {str(source.path): read_features(out / f"{source.slide_id}.h5") for source in slides}
+
+def compare(
+    model: str, slides: Sequence[SlideSource], settings: EmbedSettings, folder: Path, device: str
+) -> list[Figure]:
+    spec = write_untrained(MODELS[model], folder / "encoder")
+    # Forking spares the imports, but is safe only for children that start no OpenMP threads.
+    context = multiprocessing.get_context("fork" if device == "cuda" else "spawn")
+    with ProcessPoolExecutor(len(slides), context, _share, (context.Barrier(len(slides)),)) as pool:
+        loading_s, took = np.max(list(pool.map(partial(embed_one, spec, settings, folder, device), slides)), axis=0)
+
+    bags = {str(source.path): read_features(as_path(folder) / f"{source.slide_id}.h5") for source in slides}
     places = [(path, x, y) for path, bag in bags.items() for x, y in bag.coords.tolist()]
     ours = np.concatenate([bag.values for bag in bags.values()])
+    plain = timm.create_model(f"local-dir:{spec}", pretrained=True).eval()
     figures = []
-    for peer, options in list(PEERS.items())[: 3 if device == "cuda" else 2]:
-        theirs, peer_took = embed_as_usual(spec, places, device, CORES, **options)
+    for peer, tuned in PEERS.items():
+        # On a CPU, the loader's workers compete with the model, so it may be faster with none.
+        tries = [
+            embed_as_usual(plain, places, device, workers, tuned=tuned)
+            for workers in ([CORES, 0] if tuned and device == "cpu" else [CORES])
+        ]
+        theirs, peer_took = min(tries, key=lambda tried: tried[1])
         gap = np.median(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
         figures.append(
             Figure(
@@ -71,7 +108,7 @@ def compare(model: str, slides: Sequence[SlideSource], folder: Path, device: str
                 ours=len(places) / took,
                 peer=len(places) / peer_took,
                 peer_name=peer,
-                goal=None if "compiled" in options else 2 if device == "cuda" else 1,
+                goal=2 if device == "cuda" else 1,
                 note=f"{len(places):,} tiles, {CORES} cores; features differ by a median {gap:.2%}",
             )
         )

@@ -1,11 +1,11 @@
 """What users do today: OpenSlide in a DataLoader on all cores, and timm in 16 bits."""
 
+import copy
 import functools
 import time
 from collections.abc import Sequence
 
 import numpy as np
-import timm
 import torch
 from torchvision.transforms import functional
 
@@ -30,13 +30,12 @@ class SlideTiles(torch.utils.data.Dataset):
 
 
 def embed_as_usual(
-    folder: str,
+    model: torch.nn.Module,
     places: Sequence[tuple[str, int, int]],
     device: str,
     workers: int,
     *,
     tuned: bool,
-    compiled: bool = False,
 ) -> tuple[np.ndarray, float]:
     """Return the features of (slide, x, y) tiles, and the seconds that they took once all was warm.
 
@@ -44,25 +43,18 @@ def embed_as_usual(
     bytes to the device instead, and keeps the whole model in 16 bits.
     """
     dtype = torch.float16 if device == "cuda" else compute_dtype(device)
-    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    model.to(device, dtype if tuned else None, memory_format=torch.channels_last)
-    if compiled:
-        for block in model.blocks:  # Far quicker to compile than the whole model, and nearly as fast.
-            block.compile(dynamic=False)
+    model = copy.deepcopy(model).to(device, dtype if tuned else None, memory_format=torch.channels_last)
     scaling = [model.pretrained_cfg[name] for name in ("mean", "std")]
     mean, std = (255 * torch.tensor(values, device=device) for values in scaling)
     size = 256 if device == "cuda" else 8
-    # All batches are whole, so that nothing is compiled twice.
-    batches = [
-        np.arange(start, start + size).clip(max=len(places) - 1).tolist() for start in range(0, len(places), size)
-    ]
-    planned = batches[:workers]
+    batches = list(torch.utils.data.BatchSampler(range(len(places)), size, drop_last=False))
+    planned = batches[: max(1, workers)]
     loader = torch.utils.data.DataLoader(
         SlideTiles(places, None if tuned else scaling),
         batch_sampler=planned,
         num_workers=workers,
         pin_memory=device == "cuda",
-        persistent_workers=True,
+        persistent_workers=workers > 0,
     )
 
     @torch.inference_mode()
@@ -79,4 +71,4 @@ def embed_as_usual(
     run()
     planned[:] = batches
     start = time.perf_counter()
-    return run()[: len(places)], time.perf_counter() - start
+    return run(), time.perf_counter() - start

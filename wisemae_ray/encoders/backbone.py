@@ -4,6 +4,7 @@ import difflib
 import json
 import pickle
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -132,10 +133,23 @@ def _read_weights(path: UPath) -> dict[str, Tensor]:
         ) from error
 
 
+class _SkipDraws(torch.overrides.TorchFunctionMode):
+    """Draws no start values for parameters that are about to be loaded: that is most of the time that loading takes."""
+
+    _DRAWS = ("uniform_", "normal_", "erfinv_", "kaiming_uniform_")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        if isinstance(target, nn.Parameter) and getattr(func, "__name__", None) in self._DRAWS:
+            return target.detach().zero_()
+        return func(*args, **kwargs)
+
+
 def _create_model(config: dict[str, Any], weights: dict[str, Tensor] | None) -> nn.Module:
     """Create the model with the head that its weights have: with any other, timm ignores weights that do not fit."""
     layer = config.get("model_args", {}).get("mlp_layer")
-    with tempfile.TemporaryDirectory(prefix="wisemae-") as folder:
+    with tempfile.TemporaryDirectory(prefix="wisemae-") as folder, _SkipDraws() if weights else nullcontext():
         Path(folder, CONFIG_FILE).write_text(json.dumps(config))
         model: Any = timm.create_model(
             f"local-dir:{folder}",

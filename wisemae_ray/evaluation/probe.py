@@ -9,11 +9,13 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 from wisemae_ray.evaluation.metrics import prediction_table
 
 STRENGTHS = np.logspace(-4, 2, 7)  # scikit-learn's C, from the strongest penalty to the weakest.
 PATIENCE = 2  # Weak penalties are by far the slowest to fit, so the search ends after this many that do not help.
+_VALUES_WORTH_THREADS = 20_000_000
 
 
 def probe(model: str, vectors: Mapping[str, np.ndarray], rows: pd.DataFrame, seed: int) -> pd.DataFrame:
@@ -50,7 +52,8 @@ def _along_path(known: np.ndarray, labels: Sequence[str], unknown: np.ndarray) -
     # At the default tolerance, a fit with a weak penalty stops far from its optimum.
     regression = LogisticRegression(tol=1e-6, max_iter=1000, warm_start=True)
     for strength in STRENGTHS:
-        with warnings.catch_warnings():
+        # On small matrices, NumPy's and SciPy's threads spend far longer waiting for each other than working.
+        with warnings.catch_warnings(), threadpool_limits(1 if known.size < _VALUES_WORTH_THREADS else None):
             warnings.simplefilter("ignore", ConvergenceWarning)  # Validation judges such a fit like any other.
             regression.set_params(C=strength).fit(known, labels)
         yield regression.predict_proba(unknown)
