@@ -50,17 +50,19 @@ def progress(description: str, total: float, unit: str, done: float = 0) -> Iter
         disable=not _console.is_terminal,
     )
     task = bar.add_task(description, total=total, completed=done, status="starting")
-    started = last_line = time.monotonic()
+    started = working_since = last_line = time.monotonic()
     done_before = done
 
     def advance(n: float = 1, note: str = "") -> None:
-        nonlocal done, last_line
+        nonlocal done, working_since, last_line
         done += n
         now = time.monotonic()
         status = f"{done:,.0f}/{total:,.0f} {unit}"
         if done > done_before:
-            rate = (done - done_before) / max(now - started, 1e-3)
+            rate = (done - done_before) / max(now - working_since, 1e-3)
             status += f", {rate:.3g} {unit}/s, {duration((total - done) / rate)} left"
+        else:
+            working_since = now  # Time spent waiting for workers says nothing about their speed.
         status += f", {note}" if note else ""
         bar.update(task, completed=done, status=status)
         if bar.disable and now - last_line > LOG_LINE_EVERY_S:

@@ -1,4 +1,4 @@
-"""A real Ray cluster of several nodes, all on loopback, started as `ray start` starts one."""
+"""A real Ray cluster of several nodes, all on loopback."""
 
 import os
 import secrets
@@ -32,13 +32,12 @@ class LocalCluster:
             "GLOO_SOCKET_IFNAME": "lo",
         }
         self.nodes = []
-        self._start("--head", f"--port={self.port}", f"--dashboard-port={self.dashboard}", "--num-cpus=0")
+        ports = [f"--port={self.port}", f"--dashboard-port={self.dashboard}"]
+        self._start(RAY, "start", "--head", "--block", "--num-cpus=0", "--object-store-memory=200000000", *ports)
         wait_until(lambda: is_listening(self.dashboard), 180, "the job server")
 
-    def _start(self, *options, prefix=()):
+    def _start(self, *command):
         log = self.home / f"node-{len(self.nodes)}.log"
-        ports = [f"--{name}-port={free_port()}" for name in ("dashboard-agent-listen", "metrics-export")]
-        command = [*prefix, RAY, "start", "--block", "--object-store-memory=200000000", *ports, *options]
         with log.open("w") as output:
             node = psutil.Popen(command, env=self.environment | {"PYTHONUNBUFFERED": "1"}, stdout=output, stderr=output)
         self.nodes.append(node)
@@ -47,7 +46,9 @@ class LocalCluster:
         return node
 
     def add_node(self, prefix=()):
-        return self._start(f"--address=127.0.0.1:{self.port}", "--num-cpus=1", prefix=prefix)
+        return self._start(
+            *prefix, sys.executable, Path(__file__).with_name("worker_node.py"), f"127.0.0.1:{self.port}"
+        )
 
     def remove_node(self, node):
         """End it without warning, as a spot machine ends."""

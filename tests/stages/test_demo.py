@@ -54,7 +54,7 @@ def test_timm_gives_the_stored_features_from_the_slides_own_pixels(demo):
 def test_ray_is_started_once_says_nothing_and_is_gone_afterwards(demo):
     assert demo.run.out.splitlines() == [str(demo.run.result)]
     assert demo.run.err.count("Starting Ray") == 1
-    assert not re.search(r"pid=|INFO|WARNING|Warning|Traceback|ray\.\w+", demo.run.err), demo.run.err
+    assert not re.search(r"pid=|\.cc:\d|INFO|WARNING|Warning|Traceback|ray\.\w+", demo.run.err), demo.run.err
     assert demo.run.processes() == []
 
 

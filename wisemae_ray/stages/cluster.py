@@ -4,6 +4,8 @@ import logging
 import os
 import sys
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +23,8 @@ _QUIET_AND_PROMPT = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
+    # A restart may count on a node whose loss is not known yet, and waits this long for it.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "30",
 }
 _WAITING_MESSAGE_EVERY_S = 60
 
@@ -131,16 +134,28 @@ def _start() -> None:
     _connection.embedded, _connection.ours, _connection.checked_workspace = not uses_cluster(), True, None
     if _connection.embedded:
         log.info("Starting Ray on this machine")
-        start_embedded(environment, **options)
-    else:
-        import ray
+    with _without_native_stderr():  # Ray announces the log level that it was given.
+        if _connection.embedded:
+            start_embedded(environment, **options)
+        else:
+            import ray
 
-        ray.init(**options)
+            ray.init(**options)
 
     from ray._private import worker
 
     # Ray prints each worker's death to stdout, whatever the options say. Our own messages name the cause.
     worker._worker_logs_enabled = False
+
+
+@contextmanager
+def _without_native_stderr() -> Iterator[None]:
+    with open(os.dup(2), "wb") as original, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
 
 
 def _nodes_with(resource: str) -> list[dict[str, float]]:
