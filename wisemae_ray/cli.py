@@ -36,7 +36,7 @@ class _Parser(argparse.ArgumentParser):
         )
 
 
-def _parse(arguments: Sequence[str]) -> tuple[str, list[str], dict[str, Any]]:
+def parse_arguments(arguments: Sequence[str]) -> tuple[str, list[str], dict[str, Any]]:
     parser = _Parser(prog="wisemae", allow_abbrev=False, argument_default=argparse.SUPPRESS)
     parser.add_argument("command", choices=api.COMMANDS)
     parser.add_argument("--version", action="version", version=metadata.version("wisemae_ray"))
@@ -64,7 +64,7 @@ def _one_or_many(value: str | list[str]) -> str | list[str]:
 
 
 def _run(arguments: Sequence[str]) -> int:
-    command, files, flags = _parse(arguments)
+    command, files, flags = parse_arguments(arguments)
     if command in api.PRINTING_COMMANDS:
         print(getattr(api, command)(*files, flags))
         return DONE

@@ -5,13 +5,13 @@ import pytest
 
 from tests.commands import ROOT
 from wisemae_ray import Config, InputError, load_config
-from wisemae_ray.cli import _parse
+from wisemae_ray.cli import parse_arguments
 from wisemae_ray.config.help import describe_settings
 from wisemae_ray.config.loading import settings_tree
 
 
 def from_flags(*arguments):
-    _, files, flags = _parse(["run", *arguments])
+    _, files, flags = parse_arguments(["run", *arguments])
     return load_config(*files, flags)
 
 
