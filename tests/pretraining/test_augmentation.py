@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from scipy.stats import ks_2samp
@@ -12,9 +13,7 @@ TILE = draw_tile(np.random.default_rng(0), 64)
 
 
 def rendered(view):
-    out = np.empty_like(TILE)
-    render(TILE, view, out)
-    return out
+    return render([TILE], [view], 64)[0]
 
 
 def views(count, px=64, min_crop=0.2, stain_jitter=0.0):
@@ -25,6 +24,16 @@ def test_the_symmetries_are_all_eight_flips_and_turns():
     expected = {np.rot90(tile, turns).tobytes() for tile in (TILE, TILE[::-1]) for turns in range(4)}
 
     assert {rendered(view).tobytes() for view in views(100, min_crop=1.0)} == expected
+
+
+@pytest.mark.parametrize("symmetry", range(8))
+def test_tiles_rendered_together_are_as_they_are_alone(symmetry):
+    tiles = [draw_tile(np.random.default_rng(seed), 64) for seed in range(3)]
+    alike = [view._replace(symmetry=symmetry) for view in views(3, stain_jitter=0.1)]
+
+    together = render(tiles, alike, 64)
+
+    np.testing.assert_array_equal(together, [render([t], [v], 64)[0] for t, v in zip(tiles, alike, strict=True)])
 
 
 def test_a_crop_is_resized_as_torch_resizes_it():

@@ -3,11 +3,13 @@
 Choices are drawn for a whole batch, so a tile's do not depend on which worker has it.
 """
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+SYMMETRIES = 8
 _CROP_TRIES = 10
 _LOG_ASPECT = np.log(4 / 3)
 
@@ -21,7 +23,7 @@ class View(NamedTuple):
     left: int
     height: int
     width: int
-    symmetry: int  # 0 to 7. Bit 0 flips top and bottom, bit 1 left and right, and bit 2 then transposes.
+    symmetry: int  # 0 to 7. Its bits, from the lowest: transpose, flip left and right, flip top and bottom.
     stain: np.ndarray | None  # (3, 4), an affine map of log intensities.
 
 
@@ -29,21 +31,42 @@ def draw_views(
     random: np.random.Generator, count: int, kept: slice, tile_px: int, min_crop: float, stain_jitter: float
 ) -> list[View]:
     """Draw `count` views, and return the `kept` ones."""
-    geometry = np.column_stack([_draw_crops(random, count, tile_px, min_crop), random.integers(8, size=count)])[kept]
+    geometry = np.column_stack(
+        [_draw_crops(random, count, tile_px, min_crop), random.integers(SYMMETRIES, size=count)]
+    )[kept]
     stains = list(_draw_stains(random, count, stain_jitter)[kept]) if stain_jitter else [None] * len(geometry)
     return [View._make((*numbers, stain)) for numbers, stain in zip(geometry.tolist(), stains, strict=True)]
 
 
-def render(tile: np.ndarray, view: View, out: np.ndarray) -> None:
-    """Write a view of an RGB tile into `out`. Each call into OpenCV lets other threads run."""
-    crop = tile[view.top : view.top + view.height, view.left : view.left + view.width]
-    if view.symmetry & 3:
-        crop = cv2.flip(crop, (0, 1, -1)[(view.symmetry & 3) - 1])
-    if view.symmetry & 4:
-        crop = cv2.transpose(crop)
-    cv2.resize(crop, out.shape[:2], dst=out, interpolation=cv2.INTER_CUBIC)
-    if view.stain is not None:
-        cv2.convertScaleAbs(cv2.exp(cv2.transform(cv2.LUT(out, _LOG_OF_LEVEL), view.stain)), dst=out, alpha=255)
+def render(tiles: Iterable[np.ndarray], views: Sequence[View], tile_px: int) -> np.ndarray:
+    """Return a view of each RGB tile, (tiles, px, px, 3). The views all have one symmetry.
+
+    Every call into OpenCV hands the GIL over, and that is what limits many threads. So whatever can be done to the
+    tiles together is done to them as one tall image.
+    """
+    images = np.empty((len(views), tile_px, tile_px, 3), np.uint8)
+    for tile, view, image in zip(tiles, views, images, strict=True):
+        crop = tile[view.top : view.top + view.height, view.left : view.left + view.width]
+        cv2.resize(crop, (tile_px, tile_px), dst=image, interpolation=cv2.INTER_CUBIC)
+    tall = images.reshape(-1, tile_px, 3)
+    if stains := [view.stain for view in views if view.stain is not None]:
+        logs = cv2.LUT(tall, _LOG_OF_LEVEL)
+        for image, stain in zip(logs.reshape(images.shape), stains, strict=True):
+            cv2.transform(image, stain, dst=image)
+        cv2.convertScaleAbs(cv2.exp(logs, dst=logs), dst=tall, alpha=255)
+    return _turn(tall, views[0].symmetry)
+
+
+def _turn(tall: np.ndarray, symmetry: int) -> np.ndarray:
+    """Apply a symmetry to each tile of a tall image. NumPy's views move whole rows quickly, but not single pixels."""
+    px = tall.shape[1]
+    joined = cv2.transpose(tall) if symmetry & 1 else tall
+    if symmetry & 2:
+        cv2.flip(joined, 1, dst=joined)
+    images = joined.reshape(px, -1, px, 3).swapaxes(0, 1) if symmetry & 1 else joined.reshape(-1, px, px, 3)
+    if symmetry & 3 == 3:  # The tiles lay side by side, so the flip also reversed their order.
+        images = images[::-1]
+    return images[:, ::-1] if symmetry & 4 else images
 
 
 def _draw_crops(random: np.random.Generator, count: int, tile_px: int, min_crop: float) -> np.ndarray:

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
 
+import cv2
 import numpy as np
-import simplejpeg
 import torch
 from torch import Tensor
+from upath import UPath
 
 from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.pretraining.architecture import Architecture
-from wisemae_ray.pretraining.augmentation import View, draw_views, render
+from wisemae_ray.pretraining.augmentation import SYMMETRIES, View, draw_views, render
 from wisemae_ray.pretraining.order import TileOrder
 from wisemae_ray.pretraining.randomness import Purpose, draws, shuffles
 from wisemae_ray.pretraining.schedule import batch_size
@@ -28,7 +29,7 @@ BATCHES_AHEAD = 3
 _READ_STEPS_AHEAD = 8
 _REMOTE_READS = 32  # An object store answers slowly, but many requests at once.
 _LOCAL_READS = 4
-_TILES_PER_TASK = 32
+_VIEWS_PER_TASK = 16
 
 
 @dataclass(frozen=True)
@@ -97,31 +98,33 @@ class Loader:
         )
         size = (len(places), shape.views, shape.tile_px, shape.tile_px, 3)
         pixels = torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
-        tasks = [
-            decoders.submit(self._fill, plan, views, pixels.numpy(), range(len(places))[start:][:_TILES_PER_TASK])
-            for start in range(0, len(places), _TILES_PER_TASK)
-        ]
+        images = pixels.flatten(0, 1).numpy()
+        tasks = [decoders.submit(self._fill, images, indices, plan, views) for indices in _by_symmetry(views)]
         random = draws(self._seed, Purpose.MASKS, plan.step)
         own = slice(places.start, places.stop)
         masks = torch.from_numpy(shuffles(random, len(plan.tiles), shape.views, shape.patches, own))
         return Batch(plan.step, plan.tiles, places, pixels, masks.pin_memory() if pinned else masks), tasks
 
-    def _fill(self, plan: _Plan, views: list[View], pixels: np.ndarray, indices: range) -> None:
-        tile = np.empty(pixels.shape[2:], np.uint8)
-        for index in indices:
-            group, row, images = plan.sources[index]
-            decode_into(tile, images.result()[row], self._reader, group)
-            for view in range(self._shape.views):
-                render(tile, views[index * self._shape.views + view], pixels[index, view])
+    def _fill(self, images: np.ndarray, indices: list[int], plan: _Plan, views: list[View]) -> None:
+        sources = (plan.sources[index // self._shape.views] for index in indices)
+        px = self._shape.tile_px
+        tiles = (decode(jpegs.result()[row], px, self._reader.path_of(group)) for group, row, jpegs in sources)
+        images[indices] = render(tiles, [views[index] for index in indices], px)
 
 
-def decode_into(tile: np.ndarray, image: memoryview, reader: ShardReader, group: int) -> None:
-    try:
-        decoded = simplejpeg.decode_jpeg(image, buffer=tile)
-    except ValueError as error:
-        raise damaged(reader.path_of(group), error) from error
-    if decoded.shape != tile.shape:
-        raise damaged(reader.path_of(group), f"a tile's shape is {decoded.shape}, not {tile.shape}")
+def decode(jpeg: memoryview, tile_px: int, shard: UPath) -> np.ndarray:
+    # OpenCV hands the GIL over once for a tile, and simplejpeg twice.
+    tile = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
+    if tile is None or tile.shape != (tile_px, tile_px, 3):
+        raise damaged(shard, f"a tile is no JPEG of {tile_px} x {tile_px} pixels")
+    return tile
+
+
+def _by_symmetry(views: list[View]) -> Iterator[list[int]]:
+    """Yield the indices of a few views at a time that `render` can take together."""
+    for symmetry in range(SYMMETRIES):
+        alike = [index for index, view in enumerate(views) if view.symmetry == symmetry]
+        yield from (alike[start : start + _VIEWS_PER_TASK] for start in range(0, len(alike), _VIEWS_PER_TASK))
 
 
 def _upload(batch: Batch, copying: torch.cuda.Stream) -> Batch:

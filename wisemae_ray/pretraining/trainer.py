@@ -15,7 +15,7 @@ from wisemae_ray.pretraining.objectives import Contrastive, Objective
 from wisemae_ray.pretraining.team import Team
 
 # Larger micro-batches are no faster on a CPU. A constant also keeps the sums' order, and so resuming exact.
-_CPU_ACTIVATION_BYTES = 2e9
+_CPU_ACTIVATION_BYTES = 1e9
 _GPU_MEMORY_SHARE = 0.8
 _OPTIMISER = "optimiser"
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from wisemae_ray.pretraining.architecture import PATCH_PX, Architecture
-from wisemae_ray.pretraining.loader import decode_into
+from wisemae_ray.pretraining.loader import decode
 from wisemae_ray.pretraining.model import MaskedAutoencoder, pick_patches
 from wisemae_ray.pretraining.randomness import Purpose, draws, shuffles
 from wisemae_ray.pretraining.shard_reader import ShardReader
@@ -29,17 +29,12 @@ class Validation:
         count = min(reader.tiles, _MOST_TILES, max(_PICTURED, tiles_trained // 600))
         random = draws(seed, Purpose.VALIDATION)
         groups, rows = reader.locate(random.choice(reader.tiles, count, replace=False))
-        pixels = np.empty((count, shape.tile_px, shape.tile_px, 3), np.uint8)
+
+        def load(group: int, row: int) -> np.ndarray:
+            return decode(reader.read(group)[row], shape.tile_px, reader.path_of(group))
+
         with ThreadPoolExecutor(_READS) as pool:
-            list(
-                pool.map(
-                    lambda out, group, row: decode_into(out, reader.read(group)[row], reader, group),
-                    pixels,
-                    groups,
-                    rows,
-                )
-            )
-        self._pixels = torch.from_numpy(pixels)
+            self._pixels = torch.from_numpy(np.stack(list(pool.map(load, groups, rows))))
         self._shuffles = torch.from_numpy(shuffles(random, count, 1, shape.patches, slice(None))[:, 0])
 
     @torch.no_grad()

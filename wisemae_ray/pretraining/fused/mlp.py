@@ -12,8 +12,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from wisemae_ray.pretraining.transformer import Mlp
 
-FORWARD = dict(M=128, N=128, K=64, num_warps=4, num_stages=3, SPLIT=2, maxnreg=None)
-BACKWARD = dict(M=128, N=128, K=64, num_warps=4, num_stages=3, SPLIT=1, maxnreg=None, EARLY=False)
+# Two programs of this size share a multiprocessor, so that one multiplies while the other finishes its block.
+_BLOCK, _STEP, _STAGES = 128, 64, 3
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def _tanh(x):
 
 @triton.jit
 def _gelu(x):
-    """Return GELU and its slope. The normal CDF is the tanh of a quintic, to 3e-5: far below bfloat16's rounding."""
+    """Return GELU and its slope. The normal CDF is from the tanh of a quintic, to 3e-5: below bfloat16's rounding."""
     square = tl.minimum(x * x, 50.0)
     tanh = _tanh(x * (0.797507884 + square * (0.037005646 - square * 0.000351516789)))
     cdf = 0.5 + 0.5 * tanh
@@ -31,73 +31,73 @@ def _gelu(x):
 
 
 @triton.jit
-def _epilogue(acc, extra, out, slopes, m, n, WIDE: tl.constexpr, M: tl.constexpr, N: tl.constexpr, BACK: tl.constexpr, SPLIT: tl.constexpr):
-    if SPLIT > 1:
-        left, right = acc.reshape(M, 2, N // 2).permute(0, 2, 1).split()
-        _epilogue(left, extra, out, slopes, m, n, WIDE, M, N // 2, BACK, SPLIT // 2)
-        _epilogue(right, extra, out, slopes, m, n + N // 2, WIDE, M, N // 2, BACK, SPLIT // 2)
-    elif BACK:
-        acc *= slopes.load([m, n]).to(tl.float32)
-        out.store([m, n], acc.to(out.dtype))
-        tl.store(extra + m // M * WIDE + n + tl.arange(0, N), tl.sum(acc, 0))
-    else:
-        gelu, slope = _gelu(acc)
-        out.store([m, n], gelu.to(out.dtype))
-        slopes.store([m, n], slope.to(out.dtype))
+def _store_gelu(x, hidden, slopes, row, column):
+    gelu, slope = _gelu(x)
+    hidden.store([row, column], gelu.to(hidden.dtype))
+    slopes.store([row, column], slope.to(slopes.dtype))
 
 
 @triton.jit
-def _tma(a, b, extra, out, slopes, WIDTH: tl.constexpr, WIDE: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BACK: tl.constexpr, SPLIT: tl.constexpr, EARLY: tl.constexpr = False):
-    m = tl.program_id(0) // (WIDE // N) * M
-    n = tl.program_id(0) % (WIDE // N) * N
-    acc = tl.zeros((M, N), tl.float32)
-    if not BACK:
-        acc += tl.load(extra + n + tl.arange(0, N))[None, :]
-    if EARLY:
-        slope = slopes.load([m, n])
-    for k in range(0, WIDTH, K):
-        if BACK:
-            acc = tl.dot(a.load([m, k]), b.load([k, n]), acc)
-        else:
-            acc = tl.dot(a.load([m, k]), b.load([n, k]).T, acc)
-    if EARLY:
-        acc *= slope.to(tl.float32)
-        out.store([m, n], acc.to(out.dtype))
-        tl.store(extra + m // M * WIDE + n + tl.arange(0, N), tl.sum(acc, 0))
-    else:
-        _epilogue(acc, extra, out, slopes, m, n, WIDE, M, N, BACK, SPLIT)
+def _forward(rows, widening, bias, hidden, slopes, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr):
+    """Write GELU(rows @ widening.T + bias), and its slopes."""
+    row, column = tl.program_id(1) * BLOCK, tl.program_id(0) * BLOCK
+    total = tl.zeros((BLOCK, BLOCK), tl.float32) + tl.load(bias + column + tl.arange(0, BLOCK))[None, :]
+    for inner in range(0, WIDTH, STEP):
+        total = tl.dot(rows.load([row, inner]), widening.load([column, inner]).T, total)
+    # In halves, the first is on its way out while the second is computed.
+    left, right = total.reshape(BLOCK, 2, BLOCK // 2).permute(0, 2, 1).split()
+    _store_gelu(left, hidden, slopes, row, column)
+    _store_gelu(right, hidden, slopes, row, column + BLOCK // 2)
 
 
-def run(a, b, bias, slopes):
-    back = slopes is not None
-    c = dict(BACKWARD if back else FORWARD)
-    count, width = a.shape
-    wide = 4 * width
-    out = a.new_empty(count, wide)
-    extra = a.new_empty(triton.cdiv(count, c["M"]), wide, dtype=torch.float32) if back else bias
-    slopes = slopes if back else torch.empty_like(out)
-    blocks = triton.cdiv(count, c["M"]) * (wide // c["N"])
-    D = TensorDescriptor.from_tensor
-    e = [c["M"], c["N"] // c["SPLIT"]]
-    _tma[(blocks,)](D(a, [c["M"], c["K"]]), D(b, [c["K"], c["N"]] if back else [c["N"], c["K"]]), extra, D(out, e), D(slopes, e), width, wide, BACK=back, **c)
-    return out, extra.sum(0) if back else slopes
+@triton.jit
+def _backward(
+    d_branch, narrowing, slopes, d_hidden, d_biases, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr
+):
+    """Write (d_branch @ narrowing) * slopes, and its column sums for each block of rows."""
+    row, column = tl.program_id(1) * BLOCK, tl.program_id(0) * BLOCK
+    total = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for inner in range(0, WIDTH, STEP):
+        total = tl.dot(d_branch.load([row, inner]), narrowing.load([inner, column]), total)
+    total *= slopes.load([row, column]).to(tl.float32)
+    d_hidden.store([row, column], total.to(d_hidden.dtype))
+    tl.store(d_biases + row * tl.num_programs(0) + column + tl.arange(0, BLOCK), tl.sum(total, 0))
+
+
+def _blocks(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """Loads past a matrix's edge give zeros, and stores there do nothing."""
+    return TensorDescriptor.from_tensor(matrix, [rows, columns])
+
+
+def _grid(hidden: Tensor) -> tuple[int, int]:
+    """Programs that start together share their rows, which then come from the cache."""
+    return hidden.shape[1] // _BLOCK, triton.cdiv(len(hidden), _BLOCK)
 
 
 class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, widening: Tensor, bias: Tensor, narrowing: Tensor) -> Tensor:
         widening, narrowing = widening.to(rows.dtype), narrowing.to(rows.dtype)
-        hidden, slopes = run(rows, widening, bias, None)
+        hidden, slopes = (rows.new_empty(len(rows), len(widening)) for _ in range(2))
+        _forward[_grid(hidden)](
+            _blocks(rows, _BLOCK, _STEP), _blocks(widening, _BLOCK, _STEP), bias,
+            _blocks(hidden, _BLOCK, _BLOCK // 2), _blocks(slopes, _BLOCK, _BLOCK // 2),
+            rows.shape[1], _BLOCK, _STEP, num_stages=_STAGES,
+        )  # fmt: skip
         ctx.save_for_backward(rows, widening, narrowing, hidden, slopes)
         return F.linear(hidden, narrowing)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
         rows, widening, narrowing, hidden, slopes = ctx.saved_tensors
-        d_branch = gradients[0].contiguous()
-        d_narrowing = d_branch.T @ hidden
-        d_hidden, d_bias = run(d_branch, narrowing, None, slopes)
-        return d_hidden @ widening, d_hidden.T @ rows, d_bias, d_narrowing
+        d_branch, d_hidden = gradients[0].contiguous(), torch.empty_like(hidden)
+        d_biases = rows.new_empty(_grid(hidden)[1], len(widening), dtype=torch.float32)
+        _backward[_grid(hidden)](
+            _blocks(d_branch, _BLOCK, _STEP), _blocks(narrowing, _STEP, _BLOCK),
+            _blocks(slopes, _BLOCK, _BLOCK), _blocks(d_hidden, _BLOCK, _BLOCK), d_biases,
+            rows.shape[1], _BLOCK, _STEP, num_stages=_STAGES,
+        )  # fmt: skip
+        return d_hidden @ widening, d_hidden.T @ rows, d_biases.sum(dim=0), d_branch.T @ hidden
 
 
 def mlp_branch(normed: Tensor, layer: Mlp) -> Tensor:
