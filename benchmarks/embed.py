@@ -35,6 +35,7 @@ MODELS = {"ViT-B": PretrainSettings(), "small ViT": PretrainSettings(model="tiny
 LAYOUTS = ("generic", "aperio-jpeg")
 PEERS = {"OpenSlide + DataLoader + timm": False, "the same, hand-tuned": True}
 WHOLE, PART = EmbedSettings(), EmbedSettings(bag="selected")
+PART_TILES = 96  # Of each slide, where the model is too slow for all of them.
 
 
 def measure(device: str, quick: bool) -> list[Figure]:
@@ -45,11 +46,11 @@ def measure(device: str, quick: bool) -> list[Figure]:
     elif device == "cuda":
         work = [("ViT-B", 32_003, WHOLE)]
     else:
-        work = [("ViT-B", 5_003, PART), ("small ViT", 13_003, WHOLE)]
+        work = [("ViT-B", 8_203, PART), ("small ViT", 16_403, WHOLE)]
     figures = []
     with tempfile.TemporaryDirectory() as scratch:
         for model, side_px, settings in work:
-            slides = [make_slide(Path(scratch), layout, side_px, short_period=True) for layout in LAYOUTS]
+            slides = [make_slide(Path(scratch), layout, side_px, short_period=quick) for layout in LAYOUTS]
             figures += compare(model, slides, settings, Path(scratch), device)
     return figures
 
@@ -75,7 +76,7 @@ def embed_one(
     embed(replace(SETTINGS, score_mpp=4.0, max_per_slide=8), PART)
     _all_warm.wait(timeout=600)
     start = time.perf_counter()
-    embed(SETTINGS, settings)
+    embed(replace(SETTINGS, max_per_slide=PART_TILES), settings)
     return loading_s, time.perf_counter() - start
 
 

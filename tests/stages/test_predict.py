@@ -10,6 +10,7 @@ from PIL import Image
 import wisemae_ray
 from tests.commands import stamps
 from tests.drawn_slides import glass, tissue, write_slide
+from tests.encoders.small_encoders import write_encoder
 from wisemae_ray.api import execute
 from wisemae_ray.errors import InputError
 from wisemae_ray.workspace.files import read_table
@@ -132,3 +133,21 @@ def test_wrong_inputs_are_refused_before_any_slide_is_read(model, drawn, tmp_pat
     (model / "encoder0/model.safetensors").write_bytes(b"cut off")
     with pytest.raises(InputError, match=r"model\.safetensors is damaged"):
         wisemae_ray.predict(model=model, **settings)
+
+
+@pytest.mark.slow
+def test_a_model_of_two_folds_and_three_magnifications_gives_the_mean_of_its_folds(drawn, tmp_path):
+    write_encoder(tmp_path / "encoder")
+    mil = {"models": ["hagmil"], "epochs": 1, "seeds": 1}
+    trained = wisemae_ray.mil(**drawn, encoder=tmp_path / "encoder", split={"folds": 2}, mil=mil, out=tmp_path / "runs")
+    rows = read_table(trained / "predictions.csv")
+    # A slide that one fold tested and the other validated on has a prediction from both.
+    slide_id = rows.slide_id.value_counts().idxmax()
+    expected = rows[rows.slide_id == slide_id].filter(like="prob_")
+    assert len(expected) == 2
+
+    result = wisemae_ray.predict(model=trained, slides=slide_named(drawn, slide_id), out=tmp_path / "runs")
+
+    np.testing.assert_allclose(
+        read_table(result / "predictions.csv")[expected.columns].iloc[0], expected.mean(), atol=1e-4
+    )

@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 from torchvision.transforms import functional
 
 import wisemae_ray
-from tests.commands import stamps
+from tests.commands import DEMO_SETTINGS, stamps
 from tests.drawn_slides import tissue
 from tests.encoders.small_encoders import fetch_resnet18, write_encoder
 from wisemae_ray.errors import InputError
@@ -197,3 +197,16 @@ def test_fine_tuning_on_slides_samples_each_once_and_counts_one_that_fails(finis
     assert predictions.groupby("model").seed.nunique().to_dict() == {"finetune": 2, "colour": 1}
     (samples,) = (finished.out / "samples").iterdir()
     assert {len(pd.read_parquet(shard)) for shard in samples.glob("*.parquet")} == {4}
+
+
+@pytest.mark.slow
+def test_without_an_encoder_one_is_pretrained_on_the_tiles_that_are_not_tested(tmp_path):
+    images, out = draw_tiles(tmp_path / "tiles", 15), tmp_path / "runs"
+
+    result = wisemae_ray.probe(
+        DEMO_SETTINGS, tile_folder=images, out=out, tiles={"size": 32}, pretrain={"max_steps": 2}
+    )
+
+    (seen,) = out.glob("encoders/*/slides.csv")
+    splits = read_table(result / "splits.csv")
+    assert set(read_table(seen).slide_id) == set(splits.slide_id[splits.split != "test"])
