@@ -51,8 +51,8 @@ def render(tiles: Iterable[np.ndarray], views: Sequence[View], tile_px: int) -> 
     tall = images.reshape(-1, tile_px, 3)
     if stains := [view.stain for view in views if view.stain is not None]:
         logs = cv2.LUT(tall, _LOG_OF_LEVEL)
-        for image, stain in zip(logs.reshape(images.shape), stains, strict=True):
-            cv2.transform(image, stain, dst=image)
+        for tile_logs, stain in zip(logs.reshape(images.shape), stains, strict=True):
+            cv2.transform(tile_logs, stain, dst=tile_logs)
         cv2.convertScaleAbs(cv2.exp(logs, dst=logs), dst=tall, alpha=255)
     return _turn(tall, views[0].symmetry)
 
