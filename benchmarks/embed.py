@@ -35,7 +35,7 @@ MODELS = {"ViT-B": PretrainSettings(), "small ViT": PretrainSettings(model="tiny
 LAYOUTS = ("generic", "aperio-jpeg")
 PEERS = {"OpenSlide + DataLoader + timm": False, "the same, hand-tuned": True}
 WHOLE, PART = EmbedSettings(), EmbedSettings(bag="selected")
-PART_TILES = 96  # Of each slide, where the model is too slow for all of them.
+PART_TILES = 64  # Of each slide, where the model is too slow for all of them.
 
 
 def measure(device: str, quick: bool) -> list[Figure]:
@@ -46,7 +46,7 @@ def measure(device: str, quick: bool) -> list[Figure]:
     elif device == "cuda":
         work = [("ViT-B", 32_003, WHOLE)]
     else:
-        work = [("ViT-B", 8_203, PART), ("small ViT", 16_403, WHOLE)]
+        work = [("ViT-B", 8_203, PART), ("small ViT", 12_303, WHOLE)]
     figures = []
     with tempfile.TemporaryDirectory() as scratch:
         for model, side_px, settings in work:

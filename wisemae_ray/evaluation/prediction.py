@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from upath import UPath
 
-from wisemae_ray.classifiers.saved import Classifier
+from wisemae_ray.classifiers.saved import Classifier, Verdict
 from wisemae_ray.encoders.thumbnails import read_thumbnail
 from wisemae_ray.evaluation.bootstrap import PROBABILITY_PREFIX
 from wisemae_ray.reporting.heatmaps import write_geojson, write_heatmap
@@ -24,21 +24,26 @@ def predict_slide(
         fold.predict([bags[path] if path else Features(values=np.empty((0, fold.dim), np.float32)) for path in levels])
         for fold, levels in zip(classifier.folds, files, strict=True)
     ]
-    probabilities = np.mean([verdict.probabilities for verdict in verdicts], axis=0)
-    # The folds of a model differ in their encoders at most, so their tiles are the same.
-    attention = np.mean([verdict.attention for verdict in verdicts], axis=0)
-    distance = float(np.mean([verdict.distance for verdict in verdicts]))
+    mean = Verdict(
+        probabilities=np.mean([verdict.probabilities for verdict in verdicts], axis=0),
+        # The folds of a model differ in their encoders at most, so their tiles are the same.
+        attention=np.mean([verdict.attention for verdict in verdicts], axis=0),
+        distance=float(np.mean([verdict.distance for verdict in verdicts])),
+    )
     finest = files[0][0]
     assert finest
     bag = bags[finest]
     if bag.coords is not None and bag.size_px:
-        write_geojson(folder / f"{slide_id}.geojson", bag.coords, bag.size_px, {"attention": attention})
+        write_geojson(folder / f"{slide_id}.geojson", bag.coords, bag.size_px, {"attention": mean.attention})
         if has_thumbnail:
-            write_heatmap(folder / f"{slide_id}.png", *read_thumbnail(finest), bag.coords, bag.size_px, attention)
+            write_heatmap(folder / f"{slide_id}.png", *read_thumbnail(finest), bag.coords, bag.size_px, mean.attention)
     return {
         "slide_id": slide_id,
-        "prediction": classifier.classes[probabilities.argmax()],
-        **{PROBABILITY_PREFIX + name: chance for name, chance in zip(classifier.classes, probabilities, strict=True)},
-        "unfamiliar": distance > 1,
-        "distance": distance,
+        "prediction": classifier.classes[mean.probabilities.argmax()],
+        **{
+            PROBABILITY_PREFIX + name: chance
+            for name, chance in zip(classifier.classes, mean.probabilities, strict=True)
+        },
+        "unfamiliar": mean.is_unfamiliar,
+        "distance": mean.distance,
     }

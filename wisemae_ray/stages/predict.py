@@ -36,7 +36,7 @@ def predict_slides(config: Config) -> tuple[UPath, dict[str, str]]:
     for note in cohort.notes:
         log.warning("%s", note)
     paths = dict(zip(cohort.slides.slide_id, cohort.slides.path, strict=True))
-    sources = {} if config.features else survey_slides(paths, cohort, config)
+    sources = survey_slides(paths, cohort, config) if config.slides else {}
     result = _result(config, model, cohort, sources)
 
     manifest = result.folder / "manifest.csv"

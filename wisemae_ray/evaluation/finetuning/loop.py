@@ -24,6 +24,7 @@ from wisemae_ray.precision import autocast
 
 LABEL_SMOOTHING = 0.1
 CHECKPOINT_EVERY_S = 300.0
+_MOST_LOADERS = 8  # Each holds two batches.
 _MICRO_BATCH = {"cpu": 32, "cuda": 128}
 
 
@@ -81,8 +82,11 @@ class _Run:
         steps, start = self.settings.epochs * batches.per_epoch, len(reached.history) * batches.per_epoch
         peak_lr = self.settings.lr * batches.tiles_per_batch / 256
         # On a CPU the model keeps every core busy, and other processes would only take turns with it.
-        workers = threads - 1 if self.device.type == "cuda" else 0
-        loader = torch.utils.data.DataLoader(batches, None, sampler=range(start, steps), num_workers=workers)
+        workers = min(threads - 1, _MOST_LOADERS) if self.device.type == "cuda" else 0
+        context = "fork" if workers else None  # Any other way would copy the whole store to each.
+        loader = torch.utils.data.DataLoader(
+            batches, None, sampler=range(start, steps), num_workers=workers, multiprocessing_context=context
+        )
         saved_at, losses = time.monotonic(), []
         for step, batch in enumerate(loader, start):
             losses.append(self._step(batch, peak_lr * rate_share(step, steps)))
