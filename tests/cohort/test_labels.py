@@ -4,7 +4,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from tests.cohort.cohorts import cohort_from, column
+from tests.cohort.cohorts import cohort_from, column, touch
+from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.errors import InputError
 
 SLIDES = ["001.svs", "b.2.tif", "çé 3.SVS"]
@@ -87,6 +88,37 @@ def test_a_slide_table_joins_a_clinical_table(tmp_path):
 def test_a_slide_without_a_row_belongs_to_the_patient_it_is_named_after(tmp_path):
     cohort = cohort_from(tmp_path, ["0007-DX1.svs", "0007-DX2.svs"], "slide,patient,label\n0007-DX1,0007,a\n")
     assert cohort.slides[["patient", "label"]].to_numpy().tolist() == [["0007", "a"], ["0007", None]]
+
+
+@pytest.mark.parametrize("header", ["Patient Code", "PatID", "pt_id", "anonymised_patient_id", "Subject Nr", "MRN"])
+def test_a_person_is_found_under_many_headers_and_comes_before_their_cases(tmp_path, header):
+    cohort = cohort_from(tmp_path, ["a.svs", "b.svs"], f"slide,case_id,{header},label\na,C1,P,x\nb,C2,P,y\n")
+    assert cohort.slides["patient"].tolist() == ["P", "P"]
+
+
+@pytest.mark.parametrize(
+    ("header", "names"), [("who,slide,label,set\n", ("'who'", "'set'")), ("", ("1", "4"))], ids=["header", "none"]
+)
+def test_unused_columns_that_look_like_patients_or_a_split_are_named(tmp_path, header, names):
+    rows = "".join(f"P{n // 2},s{n},{'ab'[n % 2]},{'test' if n < 4 else 'train'}\n" for n in range(16))
+    slides = [f"s{n}.svs" for n in range(16)]
+
+    notes = "\n".join(cohort_from(tmp_path, slides, header + rows).notes)
+
+    assert f"choose it with patient_column: {names[0]}." in notes
+    assert f"Column {names[1]} of" in notes
+    assert not cohort_from(tmp_path, slides, "patient,slide,label,split\n" + rows).notes
+
+
+def test_a_patient_is_recognised_among_the_slides_to_pretrain_on(tmp_path):
+    table = "slide,patient,label,mpp\nP01_A,P01,a,\nTCGA-05-4250-DX1,uuid,b,\nC:\\scans\\x.svs,p01,,0.5\nP01_Z,Q,,\n"
+    others = ["P01_B.svs", "P012.svs", "P01_Z.svs", "TCGA-05-4250-TS1.svs", "x.svs"]
+    pretrain = PretrainSettings(slides=touch(tmp_path / "others", *others))
+
+    cohort = cohort_from(tmp_path, ["P01_A.svs", "TCGA-05-4250-DX1.svs"], table, pretrain=pretrain)
+
+    assert cohort.patients == {"P01_B": "P01", "P012": "P012", "P01_Z": "Q", "TCGA-05-4250-TS1": "uuid", "x": "P01"}
+    assert cohort.mpps == {"x": 0.5}
 
 
 def test_a_barcode_without_its_uuid_finds_only_its_own_slide(tmp_path):

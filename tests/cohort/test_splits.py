@@ -233,6 +233,13 @@ def test_our_own_splits_csv_serves_as_a_split_file(split, tmp_path):
     assert by_slide(split(rows_of(36), file=str(tmp_path / "splits.csv"), seed=5)) == by_slide(drawn)
 
 
+def test_a_glob_of_split_files_gives_the_folds_in_the_order_of_their_numbers(split, tmp_path):
+    drawn = split(rows_of(36), folds=12)
+    for fold, rows in drawn.groupby("fold"):
+        rows[["slide_id", "split"]].to_csv(tmp_path / f"splits_{fold}.csv", index=False)
+    assert by_slide(split(rows_of(36), file=str(tmp_path / "splits_*.csv"))) == by_slide(drawn)
+
+
 def test_a_split_column_that_marks_only_the_test_set_gets_lasting_validation(split, tmp_path):
     def cohort(slides):
         rows = "".join(f"s{n},{'ab'[n % 2]},{'test' if n < 4 else ''}\n" for n in range(slides))

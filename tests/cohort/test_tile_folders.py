@@ -27,8 +27,9 @@ def test_class_folders_with_a_test_folder_whose_names_repeat(tmp_path):
     assert {column(cohort, "path")[name].parts[-3] for name in table["slide_id"][table["split"] == "test"]} == {"7K"}
 
 
-def test_split_folders_above_the_classes_are_the_split(tmp_path):
-    names = [f"{part}/{label}/0.png" for part in ("test", "train", "valid") for label in "ab"]
+@pytest.mark.parametrize("strays", [[], ["overview.png", "unsorted/a/0.png"]])
+def test_split_folders_above_the_classes_are_the_split(tmp_path, strays):
+    names = [f"{part}/{label}/0.png" for part in ("test", "train", "valid") for label in "ab"] + strays
     table = split(load_tile_folder(touch(tmp_path / "tiles", *names)), tmp_path)
     assert table[["split", "label"]].to_numpy().tolist() == [[p, c] for p in ("test", "train", "val") for c in "ab"]
 

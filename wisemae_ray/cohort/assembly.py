@@ -5,19 +5,23 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import pandas as pd
 from upath import UPath
 
-from wisemae_ray.cohort.barcodes import barcode_site, patient_of
-from wisemae_ray.cohort.cells import fold_case, mpp_or_none, text_or_none, usual_spellings
+from wisemae_ray.cohort.barcodes import barcode_patient, barcode_site, patient_of
+from wisemae_ray.cohort.cells import fold_case, mpp_or_none, split_named, text_or_none, usual_spellings
 from wisemae_ray.cohort.columns import Table
 from wisemae_ray.cohort.discovery import expand, find_feature_files, find_slides, listed
 from wisemae_ray.cohort.labels import Facts, gather, read_tables
-from wisemae_ray.cohort.matching import SlideIndex, search_paths, without_suffix
+from wisemae_ray.cohort.matching import SlideIndex, patient_in_name, patient_key, search_paths
 from wisemae_ray.cohort.records import Cohort, counted, text_table
 from wisemae_ray.config.root import Config
+from wisemae_ray.console import some
 from wisemae_ray.errors import InputError
 
 __all__ = ["Cohort", "describe", "load_cohort", "patient_of"]
+
+_FEWEST_PATIENTS = 6  # Two classes, each in three splits.
 
 
 def load_cohort(config: Config) -> Cohort:
@@ -49,8 +53,15 @@ def load_cohort(config: Config) -> Cohort:
         notes += counted(
             "Slides with a blank label, so unlabelled", [name for name in unlabelled if name in facts.described]
         )
-    patients = _column(tables, "patient") | dict(zip(cohort.slides["slide_id"], cohort.slides["patient"], strict=True))
-    mpps = {name: mpp for name, text in _column(tables, "mpp").items() if (mpp := mpp_or_none(text))}
+    if not facts.values["patient"] and not all(map(barcode_patient, paths)):
+        notes += _possible_patient_columns(tables)
+    if not (facts.values["split"] or config.split.file or config.split.test_pattern):
+        notes += _possible_split_columns(tables)
+
+    is_transfer = config.slides and not config.model  # `predict` may be given the settings of the training.
+    others = SlideIndex(find_slides(config.pretrain.slides).paths if config.pretrain.slides and is_transfer else ())
+    mpps = {name: mpp for name, text in _column(tables, "mpp", others).items() if (mpp := mpp_or_none(text))}
+    patients = _patients_of_others(others, _column(tables, "patient", others), cohort.slides)
     return replace(cohort, notes=notes + cohort.notes, patients=patients, mpps=mpps | facts.values["mpp"])
 
 
@@ -90,15 +101,59 @@ def describe(paths: Mapping[str, UPath], facts: Facts, other_labels: Mapping[str
     return Cohort(slides=slides, notes=facts.notes)
 
 
-def _column(tables: Sequence[Table], role: str) -> dict[str, str]:
-    """Map each row's slide ID to its cell, whether or not the slide is here."""
-    rows = (
-        row
+def _column(tables: Sequence[Table], role: str, index: SlideIndex) -> dict[str, str]:
+    """Map the slides of another cohort to their cells."""
+    return {
+        slide_id: text
         for table in tables
-        if {"slide", role} <= table.columns.keys()
-        for row in zip(table.names(), table.values(role), strict=True)
-    )
-    return {without_suffix(name.rpartition("/")[2]): text for name, text in rows if text}
+        if index.ids and {"slide", role} <= table.columns.keys()
+        for slides, text in zip(index.match(table.names()), table.values(role), strict=True)
+        for slide_id in slides
+        if text
+    }
+
+
+def _patients_of_others(others: SlideIndex, stated: Mapping[str, str], slides: pd.DataFrame) -> dict[str, str]:
+    """Name the patients of another cohort's slides. One who is in this cohort too gets the name they have here."""
+    known = {
+        patient_key(name): patient
+        for slide_id, patient in zip(slides["slide_id"], slides["patient"], strict=True)
+        for name in (patient, barcode_patient(slide_id))
+        if name
+    }
+
+    def patient(slide_id: str) -> str:
+        names = [name for name in (stated.get(slide_id), barcode_patient(slide_id)) if name]
+        keys = [patient_key(name) for name in names] or [patient_in_name(slide_id, known) or ""]
+        return next((known[key] for key in keys if key in known), names[0] if names else slide_id)
+
+    return {slide_id: patient(slide_id) for slide_id in others.ids}
+
+
+def _possible_patient_columns(tables: Sequence[Table]) -> list[str]:
+    """Name the unused columns that have many values, of which some recur."""
+    return [
+        f"{table.body.name} has no column that is known to hold patients, so each slide is split as a patient of its "
+        f"own. If one of these does, choose it with patient_column: {some(names)}."
+        for table in tables
+        if (
+            names := [
+                table.column_name(at)
+                for at, cells in table.unused_columns().items()
+                if _FEWEST_PATIENTS <= len(set(cells)) < len(cells)
+            ]
+        )
+    ]
+
+
+def _possible_split_columns(tables: Sequence[Table]) -> list[str]:
+    return [
+        f"Column {table.column_name(at)} of {table.body.name} looks like a split, but is not used. To keep that "
+        "split, give the column the header 'split'."
+        for table in tables
+        for at, cells in table.unused_columns().items()
+        if cells and all(map(split_named, cells))
+    ]
 
 
 def _check_columns(tables: Sequence[Table], chosen: Mapping[str, str], *, has_pattern: bool) -> list[str]:
@@ -120,8 +175,7 @@ def _check_columns(tables: Sequence[Table], chosen: Mapping[str, str], *, has_pa
                 raise InputError(problem)
             notes += [] if any_labels else [problem]
         elif "label" not in chosen:
-            at = table.columns["label"]
-            column = repr(table.header[at]) if table.header else str(at + 1)
+            column = table.column_name(table.columns["label"])
             if fold_case(column) != "'label'":
                 notes.append(f"Labels are from column {column} of {table.body.name}; label_column chooses another.")
     return notes

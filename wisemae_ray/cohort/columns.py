@@ -10,13 +10,21 @@ from wisemae_ray.cohort.sheets import Sheet
 from wisemae_ray.console import some
 from wisemae_ray.errors import InputError
 
+# A person can be several cases, so "case" comes last.
+_PATIENT_HEADERS = [
+    *(
+        person + number
+        for person in ("patient", "patienten", "pat", "subject", "participant", "donor")
+        for number in ("", "id", "no", "nr", "num", "number", "code", "barcode", "identifier", "uid", "uuid", "key")
+    ),
+    "bcrpatientbarcode ptid pid mrn caseid casesubmitterid casessubmitterid case caseno casenumber patientname",
+]
 # Headers without case, spaces or punctuation, the most telling first.
 _HEADERS = {
     "slide": "slideid slide slidename slidefile slidepath filename file filepath path image imageid imagename "
     "imagepath wsi wsiid wsiname",
     "vague": "id name sampleid sample barcode submitterid",
-    "patient": "patient patientid patientno patientnumber patientbarcode bcrpatientbarcode caseid casesubmitterid "
-    "subjectid subject participantid participant donorid donor pid mrn case caseno casenumber",
+    "patient": " ".join(_PATIENT_HEADERS),
     "label": "label labels class classname diagnosis subtype oncotreecode type sampletype tissuetype projectid "
     "target category groundtruth",
     "site": "site siteid center centre hospital institution tss tissuesourcesite",
@@ -51,6 +59,18 @@ class Table:
     def where(self, row: int) -> str:
         return f"{self.body.name}, row {self.body.numbers[row]}"
 
+    def column_name(self, at: int) -> str:
+        return repr(self.header[at]) if self.header else str(at + 1)
+
+    def unused_columns(self) -> dict[int, list[str]]:
+        """Return the filled cells of each column that has no role."""
+        width = len(self.header or self.body.rows[0])
+        return {
+            at: [cell for row in self.body.rows if (cell := row[at].strip())]
+            for at in range(width)
+            if at not in self.columns.values()
+        }
+
     def describe_columns(self) -> str:
         named = [name for name in self.header if name]
         return f"Its columns are {some(named, 12)}" if named else "It has no header"
@@ -78,7 +98,8 @@ def parse_table(sheet: Sheet, index: SlideIndex, chosen: Mapping[str, str], *, l
 
 
 def _key(header: str) -> str:
-    return re.sub(r"[\W_]", "", fold_case(re.sub(r"\(.*\)|\[.*\]", "", header)))
+    key = re.sub(r"[\W_]", "", fold_case(re.sub(r"\(.*\)|\[.*\]", "", header)))
+    return re.sub(r"^(anon|pseudo|deid|study|unique)[a-z]*?(?=patient|subject)", "", key)
 
 
 def _named(role: str, keys: list[str]) -> list[int]:

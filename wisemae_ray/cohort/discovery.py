@@ -112,7 +112,8 @@ def expand(spec: str) -> list[UPath]:
     matches = [match for match in base.glob(pattern) if not _is_hidden(match.path.removeprefix(base.path))]
     if not matches:
         raise InputError(f"Nothing matches {path}. Check the pattern; ** stands for any depth of folders.")
-    return sorted((as_path(match) for match in matches), key=str)
+    # splits_10.csv is the eleventh fold, not the third.
+    return sorted(map(as_path, matches), key=lambda match: re.sub(r"\d+", lambda n: n[0].zfill(20), str(match)))
 
 
 def files_below(root: UPath) -> list[str]:

@@ -28,7 +28,7 @@ class SlideIndex:
         """Find a slide by its ID, its file name, or a path to it."""
         if name in self._ids:
             return name
-        if (stem := without_suffix(name)) == name:
+        if (stem := _without_suffix(name)) == name:
             return None
         if stem in self._ids:
             return stem
@@ -125,12 +125,12 @@ def search_paths(setting: str, pattern: str, paths: Mapping[str, UPath]) -> dict
     return matches
 
 
-def without_suffix(name: str) -> str:
+def _without_suffix(name: str) -> str:
     stem, suffix = splitext(name)
     return stem if suffix.lower() in _SUFFIXES else name
 
 
 def _loose_key(name: str) -> str:
-    stem = without_suffix(name)
+    stem = _without_suffix(name)
     key = fold_case(tidy(stem if stem == name else re.split(r"[/\\]", stem)[-1])).removesuffix(".ome")
     return str(int(number[1])) if (number := re.fullmatch(r"([0-9]{1,99})(\.0)?", key)) else key

@@ -22,9 +22,9 @@ class Cohort:
     """What the user should know about how the inputs were read."""
     unit: Literal["slide", "tile"] = "slide"
     patients: dict[str, str] = field(default_factory=dict)
-    """By slide ID. It also covers table rows that have no slide here, which may describe another cohort."""
+    """The patient of each slide of `pretrain.slides`, named as in `slides` if they are there too."""
     mpps: dict[str, float] = field(default_factory=dict)
-    """The tables' mpp by slide ID, likewise."""
+    """The tables' mpp by slide ID, also for `pretrain.slides`."""
 
     @property
     def classes(self) -> list[str]:

@@ -58,9 +58,11 @@ def _read_folder(root: UPath, prefix: str, classes: list[str] | None) -> Cohort:
     facts = gather(tables, index)
 
     folders = {name: dirname(name).split("/") for name in paths}
-    if all(split_named(parts[0]) for parts in folders.values()):
-        facts.values["split"] = {name: split_named(parts[0]) for name, parts in folders.items()} | facts.values["split"]
-        folders = {name: parts[1:] or [""] for name, parts in folders.items()}
+    # A stray picture or folder beside train and test must not make classes of those two.
+    splits = {name: split for name, parts in folders.items() if (split := split_named(parts[0]))}
+    if len(set(splits.values())) > 1 or len(splits) == sum(bool(parts[0]) for parts in folders.values()):
+        facts.values["split"] = splits | facts.values["split"]
+        folders = {name: (parts[1:] if name in splits else []) or [""] for name, parts in folders.items()}
     by_folder = {} if facts.values["label"] else {name: parts[0] for name, parts in folders.items() if parts[0]}
     notes = []
     if not facts.values["patient"]:
