@@ -144,6 +144,16 @@ def test_a_search_drops_poor_candidates_early_and_chooses_within_each_fold(cohor
     assert read_table(folder / "history.csv").groupby("fold").val_loss.min().tolist() == winners.val_loss.tolist()
 
 
+def test_a_search_resumes_with_the_same_candidates_when_its_names_are_reordered(cohort, tmp_path):
+    splits, features, _ = cohort
+    search = {"lr": [1e-7, 1e-2], "weight_decay": [0.0, 0.1]}
+    first, resumed = (
+        read_table(run_here(tmp_path, quick(epochs=2, search=order), splits, features) / "search.csv")
+        for order in (search, dict(reversed(search.items())))
+    )
+    pd.testing.assert_frame_equal(first, resumed, check_like=True)
+
+
 @pytest.mark.parametrize(
     ("candidates", "epochs", "expected"),
     [

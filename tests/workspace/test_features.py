@@ -129,6 +129,7 @@ def test_empty_bags_are_read_as_such(shape, tmp_path):
         ({"values": VALUES.astype("S4")}, "floating-point"),
         ({"values": VALUES * np.nan}, "NaN or infinite"),
         ({"coords": COORDS[:2]}, "6 tiles, but coords of shape"),
+        ({"coords": COORDS.T}, "6 tiles, but coords of shape"),
         ({"values": None, "shape": (10**9, 768), "dtype": "f4", "chunks": (1, 768)}, "The limits are"),
     ],
 )

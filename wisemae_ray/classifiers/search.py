@@ -29,9 +29,9 @@ class Search:
 
 
 def advance_search(model: str, fold: Fold, settings: MilSettings, seed: int, folder: UPath) -> Search:
-    choices = [
-        dict(zip(settings.search, values, strict=True)) for values in itertools.product(*settings.search.values())
-    ]
+    # The key ignores the order of the names, so a candidate's number must too.
+    grid = dict(sorted(settings.search.items()))
+    choices = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     blind = dataclasses.replace(fold, test=())
     alive = list(range(len(choices)))
     rows: list[dict[str, Any]] = []

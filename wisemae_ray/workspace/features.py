@@ -109,7 +109,7 @@ def require_finite(path: UPath, values: np.ndarray) -> None:
 
 
 def _is_torch_file(path: UPath) -> bool:
-    return path.suffix.lower() in (".pt", ".pth")
+    return path.suffix.lower() == ".pt"
 
 
 def _unreadable(path: UPath, error: Exception) -> InputError:
@@ -171,7 +171,7 @@ def _positions(path: UPath, file: h5py.File, tiles: int) -> tuple[np.ndarray | N
     dataset = file.get("coords")
     if is_stamp or not isinstance(dataset, h5py.Dataset):
         return None, None
-    if dataset.size != 2 * tiles:
+    if dataset.size != 2 * tiles or (tiles and dataset.shape[-1] != 2):
         raise InputError(
             f"{path} has {tiles:,} tiles, but coords of shape {dataset.shape}. Extract its features again."
         )
