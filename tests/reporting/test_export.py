@@ -51,6 +51,18 @@ def test_a_corrected_label_rewrites_no_bag(out, tmp_path):
     assert (folder / "pt_files/0000.pt").stat().st_mtime_ns == written_at
 
 
+def test_clam_is_not_told_to_train_on_an_empty_bag(tmp_path):
+    for number in range(8):
+        with h5py.File(tmp_path / f"{'ab'[number % 2]}{number}.h5", "w") as file:
+            file["features"] = np.ones((number, 3), np.float32)
+    config = Config(features=str(tmp_path), label_pattern="^[ab]", out=str(tmp_path / ".out"), to="clam")
+
+    folder = export_study(*open_studies([config]))
+
+    assert sorted(read(folder / "labels.csv")["slide_id"]) == ["a2", "a4", "a6", "b1", "b3", "b5", "b7"]
+    assert "a0" not in (folder / "splits/splits_0.csv").read_text("utf-8")
+
+
 def test_qupath_gets_every_region_with_its_energy_and_whether_it_was_selected(out):
     folder = export_workspace(Config(out=str(out), to="qupath"))
 

@@ -56,6 +56,12 @@ def test_the_page_leads_with_the_model_that_validation_chose_and_gives_its_warni
     assert "damaged" not in text
 
 
+def test_empty_feature_files_are_warned_of(out):
+    for folder in (out / "mil").iterdir():
+        write_table(folder / "left_out.csv", pd.DataFrame({"slide_id": ["007"], "reason": "no tiles"}))
+    assert "their feature files are empty (1): 007." in words(out)
+
+
 def test_an_unfamiliar_new_slide_is_warned_of(out):
     result = Result(out, "predictions", "wise", {})
     result.begin()

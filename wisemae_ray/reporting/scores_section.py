@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from wisemae_ray.cohort.records import counted
 from wisemae_ray.evaluation.bootstrap import PROBABILITY_PREFIX, classes_of
 from wisemae_ray.evaluation.metrics import lacking_classes
 from wisemae_ray.reporting.blocks import (
@@ -61,6 +62,9 @@ def score_blocks(entry: Entry) -> list[Block]:
     rows, groups = nouns_for(splits["slide_id"])
     remarks = entry.record["settings"].get("remarks", {})
     blocks: list[Block] = [Alert(f"{text}: {remarks[name]:,}.") for name, text in _REMARKS.items() if remarks.get(name)]
+    if (left_out := entry.table("left_out.csv")) is not None:
+        what = "Labelled slides that these scores leave out because their feature files are empty"
+        blocks += map(Alert, counted(what, left_out["slide_id"].tolist()))
     blocks += map(Alert, lacking_classes(predictions))
     if patients < _FEW_PATIENTS:
         blocks.append(

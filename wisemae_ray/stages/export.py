@@ -7,7 +7,7 @@ import pandas as pd
 from upath import UPath
 
 from wisemae_ray.config.root import Config
-from wisemae_ray.console import log, progress
+from wisemae_ray.console import log, progress, some
 from wisemae_ray.errors import InputError
 from wisemae_ray.reporting.exports import clam_tensor, write_clam_bag, write_clam_tables, write_qupath_regions
 from wisemae_ray.reporting.inventory import Entry, Inventory, take_inventory
@@ -15,6 +15,7 @@ from wisemae_ray.stages.pipeline import prepare_features, prepare_tiles
 from wisemae_ray.stages.study import Study
 from wisemae_ray.stages.tiles import tiles_result
 from wisemae_ray.workspace.feature_sets import FeatureSet
+from wisemae_ray.workspace.features import read_shape
 from wisemae_ray.workspace.files import as_path, file_sizes, read_json, read_table
 from wisemae_ray.workspace.keys import Result, digest
 
@@ -108,12 +109,21 @@ def _to_clam(out: UPath, features: Mapping[int, FeatureSet], splits: pd.DataFram
             clam_tensor(folder, name): partial(write_clam_bag, folder, name, path) for name, path in found.files.items()
         }
     _write_lacking(result, writers)
+    if empty := _empty_bags(features):
+        log.warning("%d slides have no tiles, and are left out of the tables: %s", len(empty), some(empty))
+        splits = splits[~splits["slide_id"].isin(empty)]
     write_clam_tables(result.folder, splits)
     if splits.empty:
         log.warning("No slide has a label, so labels.csv is empty and there are no splits. Add --slides and --labels.")
     if by_fold:
         log.info("Each fold has its own encoder: use splits_K.csv only with the features in fold_K.")
     return result.folder
+
+
+def _empty_bags(features: Mapping[int, FeatureSet]) -> list[str]:
+    """CLAM cannot train on these. Only files that the user brought can be empty."""
+    files = {name: path for found in features.values() if found.key == "supplied" for name, path in found.files.items()}
+    return [name for name, path in files.items() if not read_shape(path)[0]]
 
 
 def _write_lacking(result: Result, writers: Mapping[UPath, Callable[[], None]]) -> None:

@@ -5,7 +5,7 @@ from upath import UPath
 from wisemae_ray.reporting.inventory import take_inventory
 from wisemae_ray.workspace.files import write_bytes
 
-PAGE_VERSION = 1
+PAGE_VERSION = 2
 
 
 def write_report(out: UPath) -> UPath:
