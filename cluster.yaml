@@ -9,15 +9,6 @@ provider:
   type: aws
   region: us-east-2 # CHANGE to the region of your bucket.
   cache_stopped_nodes: false
-  security_group:
-    GroupName: wisemae
-    # Ray adds the rule that lets the nodes reach each other.
-    IpPermissions:
-      - IpProtocol: tcp
-        FromPort: 22
-        ToPort: 22
-        IpRanges:
-          - CidrIp: 203.0.113.1/32 # CHANGE to your own address.
 
 auth:
   ssh_user: ubuntu
@@ -39,6 +30,9 @@ available_node_types:
     node_config: &node
       InstanceType: m7i.xlarge
       ImageId: ami-CHANGE # A Deep Learning Base GPU AMI (Ubuntu) with a driver for CUDA 13.
+      # CHANGE to a group that admits SSH from your own address, and all traffic from itself.
+      # One that Ray makes would open SSH to the whole internet.
+      SecurityGroupIds: [sg-CHANGE]
       # The shared storage is a bucket. This role reads the slides and writes the workspace.
       IamInstanceProfile: {Name: wisemae-head} # CHANGE. The head's role also starts instances.
       BlockDeviceMappings:

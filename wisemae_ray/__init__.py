@@ -22,6 +22,7 @@ from wisemae_ray.config.root import Config
 from wisemae_ray.errors import InputError, SlideError
 from wisemae_ray.notebook import plot_selection, ray_dataset, select_regions, torch_dataset, wavelet_energy
 
+__version__ = "0.1.0"
 __all__ = [
     "Config",
     "InputError",

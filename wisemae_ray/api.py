@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wisemae_ray.config.loading import ConfigSource, load_config
+from wisemae_ray.errors import storage_errors
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -34,7 +35,8 @@ def execute(command: str, *config: ConfigSource, **settings: Any) -> Outcome:
 
     from wisemae_ray.stages import commands
 
-    return commands.execute(command, loaded)
+    with storage_errors():
+        return commands.execute(command, loaded)
 
 
 def demo(*config: ConfigSource, **settings: Any) -> UPath:
@@ -48,7 +50,8 @@ def inspect(*config: ConfigSource, **settings: Any) -> str:
 
     from wisemae_ray.stages.inspection import describe_plan
 
-    return describe_plan(loaded)
+    with storage_errors():
+        return describe_plan(loaded)
 
 
 def tiles(*config: ConfigSource, **settings: Any) -> UPath:
@@ -112,7 +115,8 @@ def clean(*config: ConfigSource, **settings: Any) -> str:
 
     from wisemae_ray.stages.clean import clean_workspace
 
-    return clean_workspace(loaded)
+    with storage_errors():
+        return clean_workspace(loaded)
 
 
 def shutdown() -> None:

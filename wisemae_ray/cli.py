@@ -5,10 +5,9 @@ import inspect
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Any, NoReturn
 
-from wisemae_ray import api
+from wisemae_ray import __version__, api
 from wisemae_ray.config.help import describe_settings
 from wisemae_ray.config.loading import settings_tree, unknown_setting
 from wisemae_ray.errors import InputError
@@ -39,7 +38,7 @@ class _Parser(argparse.ArgumentParser):
 def parse_arguments(arguments: Sequence[str]) -> tuple[str, list[str], dict[str, Any]]:
     parser = _Parser(prog="wisemae", allow_abbrev=False, argument_default=argparse.SUPPRESS)
     parser.add_argument("command", choices=api.COMMANDS)
-    parser.add_argument("--version", action="version", version=metadata.version("wisemae_ray"))
+    parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("--config", action="append", default=[])
     for name, setting in settings_tree().items():
         options: dict[str, Any] = {}

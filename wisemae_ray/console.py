@@ -49,7 +49,7 @@ def progress(description: str, total: float, unit: str, done: float = 0) -> Iter
         transient=True,
         disable=not _console.is_terminal,
     )
-    task = bar.add_task(description, total=total, completed=done, status="starting")
+    task = bar.add_task(description, total=total, completed=int(done), status="starting")
     started = working_since = last_line = time.monotonic()
     done_before = done
 

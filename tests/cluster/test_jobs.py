@@ -64,7 +64,9 @@ def test_a_job_waits_for_nodes_and_outlives_them(cluster, in_bucket, tmp_path):
     wait_for(lambda: cluster.runs(second, "SlideWorker"), "the new node to get slides")
     third = cluster.add_node()
     wait_for(lambda: any(out.glob("encoders/*/checkpoints/**/*.safetensors")), "a checkpoint")
+    wait_for(lambda: any(out.glob("encoders/*/history.csv")), "the history")
     (history,) = out.glob("encoders/*/history.csv")
+    wait_for(lambda: len(read_table(history)) >= 25, "the history to be past the checkpoint")
     begun = read_table(history)[:20]
     assert json.loads((history.parent / "progress.json").read_text())["step"] < 300
     cluster.remove_node(second if cluster.runs(second, "RayTrainWorker") else third)

@@ -110,14 +110,14 @@ def test_unused_columns_that_look_like_patients_or_a_split_are_named(tmp_path, h
     assert not cohort_from(tmp_path, slides, "patient,slide,label,split\n" + rows).notes
 
 
-def test_a_patient_is_recognised_among_the_slides_to_pretrain_on(tmp_path):
+def test_the_table_also_describes_the_slides_to_pretrain_on(tmp_path):
     table = "slide,patient,label,mpp\nP01_A,P01,a,\nTCGA-05-4250-DX1,uuid,b,\nC:\\scans\\x.svs,p01,,0.5\nP01_Z,Q,,\n"
     others = ["P01_B.svs", "P012.svs", "P01_Z.svs", "TCGA-05-4250-TS1.svs", "x.svs"]
     pretrain = PretrainSettings(slides=touch(tmp_path / "others", *others))
 
     cohort = cohort_from(tmp_path, ["P01_A.svs", "TCGA-05-4250-DX1.svs"], table, pretrain=pretrain)
 
-    assert cohort.patients == {"P01_B": "P01", "P012": "P012", "P01_Z": "Q", "TCGA-05-4250-TS1": "uuid", "x": "P01"}
+    assert cohort.patients == {"P01_Z": "Q", "x": "p01"}
     assert cohort.mpps == {"x": 0.5}
 
 

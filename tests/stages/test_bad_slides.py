@@ -21,7 +21,12 @@ class Treacherous:
 
     def __init__(self, work, fates, tally):
         self.work, self.fates, self.tally = work, fates, tally
-        self.outputs, self.prepare = work.outputs, work.prepare
+        self.outputs = work.outputs
+
+    def prepare(self, *arguments):
+        if "crash on loading" in self.fates.values():
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.work.prepare(*arguments)
 
     def __call__(self, source, *arguments):
         with open(self.tally, "a") as file:
@@ -81,6 +86,12 @@ def test_a_full_disk_ends_the_stage_rather_than_blaming_slides(drawn, tmp_path):
         run_with(["full disk"], drawn, tmp_path)
 
     assert all(record.status == "ok" for record, _ in run_with([], drawn, tmp_path))
+
+
+@pytest.mark.slow
+def test_workers_that_cannot_start_end_the_stage(drawn, tmp_path):
+    with pytest.raises(RuntimeError, match="while starting"):
+        run_with(["crash on loading"], drawn, tmp_path)
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ STAGES = ["tiles", "pretrain", "embed", "mil"]
 # These say where and how fast, never what.
 DECIDE_NOTHING = {
     *("out", "device", "workers", "tiles.reader", "tiles.enlarge", "tiles.stall_timeout_s", "embed.batch_size"),
+    "pretrain.keep",
     *("pretrain.checkpoint_every", "pretrain.again", "pretrain.micro_batch", "pretrain.precision", "pretrain.fused"),
 }
 # These are paths. What they hold enters through fingerprints, which other tests cover.

@@ -34,6 +34,7 @@ def refusal(drawn, tmp_path, no_ray, capsys):
         (["--encoder", "resnet_18_typo"], "resnet_18_typo"),
         (["--tiles.mpp", "0.1"], "--tiles.mpp 0.25"),
         (["--out", __file__], "is a file"),
+        (["--out", f"{__file__}/runs", "--pretrain.max_steps", 1], "Not a directory"),
     ],
 )
 def test_a_mistake_is_named(refusal, arguments, words):
@@ -60,3 +61,19 @@ def test_a_grid_of_a_million_is_refused(refusal):
     assert "1,000,000" in refusal(
         "--sweep.grid", f"{{seed: {values}, mil.seeds: {values}, mil.epochs: {values}}}", command="sweep"
     )
+
+
+@pytest.mark.parametrize(
+    ("variant", "words"),
+    [
+        ("{encoder: resnet5O}", "resnet5O"),
+        ("{pretrain.mask_ratio: 0.999}", "mask_ratio"),
+        ("{tiles.exclude_areas: AREAS}", "differ in what the slide"),
+    ],
+)
+def test_a_mistake_in_the_last_variant_stops_a_sweep_at_its_start(refusal, drawn, tmp_path, variant, words):
+    (tmp_path / f"{min(drawn['slides'].iterdir()).stem}.geojson").write_text("[]")
+    variants = f"{{first: {{}}, last: {variant.replace('AREAS', str(tmp_path))}}}"
+
+    for command in ("sweep", "inspect"):
+        assert words in refusal("--sweep.variants", variants, command=command)

@@ -58,7 +58,8 @@ def test_a_replaced_slide_redoes_itself_and_never_pretrains_unasked(finished):
 
     with pytest.raises(InputError, match=rf"{row.slide_id}.*--encoder {encoder}.*--pretrain\.again true"):
         wisemae_ray.mil(finished.config)
-    wisemae_ray.embed(finished.config, encoder=encoder)
+    kept = wisemae_ray.embed(finished.config, pretrain={"keep": True})
+    assert wisemae_ray.embed(finished.config, encoder=encoder) == kept
 
     changed = {path.name for path, stamp in upstream(finished.out).items() if before.get(path) != stamp}
     assert changed == {f"{row.slide_id}.parquet", f"{row.slide_id}.h5"}
@@ -85,6 +86,23 @@ def test_an_encoder_that_saw_test_patients_is_refused_or_marked(finished):
 
     assert '"test_patients_seen_by_encoder": 0' not in (result / "settings.json").read_text()
     assert '"test_patients_seen_by_encoder": 0' in (finished.mil / "settings.json").read_text()
+
+
+def test_a_copied_model_and_stored_features_are_checked_for_test_patients_too(finished, tmp_path, no_ray):
+    shutil.copytree(next(finished.out.glob("encoders/*/model")), tmp_path / "copy")
+
+    for source in ({"encoder": tmp_path / "copy"}, {"features": next(finished.out.glob("features/*"))}):
+        with pytest.raises(InputError, match=r"pretrained on \d+ of the test patients"):
+            wisemae_ray.mil(finished.config, source, split={"seed": 1})
+
+
+def test_a_command_on_some_slides_leaves_the_others_in_the_manifest(finished, no_ray):
+    folder = wisemae_ray.tiles(finished.config)
+    before = (folder / "manifest.csv").read_text()
+
+    wisemae_ray.tiles(finished.config, slides=min(finished.slides.iterdir()), labels=None)
+
+    assert (folder / "manifest.csv").read_text() == before
 
 
 def test_existing_features_give_the_same_predictions(finished, tmp_path):

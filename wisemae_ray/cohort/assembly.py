@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import pandas as pd
 from upath import UPath
 
 from wisemae_ray.cohort.barcodes import barcode_patient, barcode_site, patient_of
@@ -13,7 +12,7 @@ from wisemae_ray.cohort.cells import fold_case, mpp_or_none, split_named, text_o
 from wisemae_ray.cohort.columns import Table
 from wisemae_ray.cohort.discovery import expand, find_feature_files, find_slides, listed
 from wisemae_ray.cohort.labels import Facts, gather, read_tables
-from wisemae_ray.cohort.matching import SlideIndex, patient_in_name, patient_key, search_paths
+from wisemae_ray.cohort.matching import SlideIndex, search_paths
 from wisemae_ray.cohort.records import Cohort, counted, text_table
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import some
@@ -61,7 +60,7 @@ def load_cohort(config: Config) -> Cohort:
     is_transfer = config.slides and not config.model  # `predict` may be given the settings of the training.
     others = SlideIndex(find_slides(config.pretrain.slides).paths if config.pretrain.slides and is_transfer else ())
     mpps = {name: mpp for name, text in _column(tables, "mpp", others).items() if (mpp := mpp_or_none(text))}
-    patients = _patients_of_others(others, _column(tables, "patient", others), cohort.slides)
+    patients = _column(tables, "patient", others)
     return replace(cohort, notes=notes + cohort.notes, patients=patients, mpps=mpps | facts.values["mpp"])
 
 
@@ -111,23 +110,6 @@ def _column(tables: Sequence[Table], role: str, index: SlideIndex) -> dict[str, 
         for slide_id in slides
         if text
     }
-
-
-def _patients_of_others(others: SlideIndex, stated: Mapping[str, str], slides: pd.DataFrame) -> dict[str, str]:
-    """Name the patients of another cohort's slides. One who is in this cohort too gets the name they have here."""
-    known = {
-        patient_key(name): patient
-        for slide_id, patient in zip(slides["slide_id"], slides["patient"], strict=True)
-        for name in (patient, barcode_patient(slide_id))
-        if name
-    }
-
-    def patient(slide_id: str) -> str:
-        names = [name for name in (stated.get(slide_id), barcode_patient(slide_id)) if name]
-        keys = [patient_key(name) for name in names] or [patient_in_name(slide_id, known) or ""]
-        return next((known[key] for key in keys if key in known), names[0] if names else slide_id)
-
-    return {slide_id: patient(slide_id) for slide_id in others.ids}
 
 
 def _possible_patient_columns(tables: Sequence[Table]) -> list[str]:

@@ -45,11 +45,11 @@ class Setting:
 @cache
 def settings_tree(section: type = Config) -> dict[str, Setting]:
     """Return every setting by its dotted name."""
-    tree = {}
+    tree: dict[str, Setting] = {}
     hints = typing.get_type_hints(section)
     for field in dataclasses.fields(section):
         hint = hints[field.name]
-        if dataclasses.is_dataclass(hint):
+        if hasattr(hint, "__dataclass_fields__"):
             tree |= {f"{field.name}.{name}": setting for name, setting in settings_tree(hint).items()}
         else:
             tree[field.name] = Setting(section, field, hint)

@@ -61,6 +61,8 @@ class PretrainSettings:
     """Steps between checkpoints. One is also written at least every ten minutes."""
     slides: str | list[str] | None = operational(None)
     """Another cohort to pretrain on, for transfer."""
+    keep: bool = operational(False)
+    """Keep the encoders that these settings made earlier, although the slides have changed or the tiles are deleted."""
     again: bool = operational(False)
     """Pretrain anew although only the list of slides has changed."""
 

@@ -67,4 +67,7 @@ class Config:
         require_between("seed", self.seed, 0, 2**31 - 1)
         require_between("workers", self.workers, 1, 100_000)
         require(bool(self.out.strip()), "out", self.out, "a folder")
+        require(
+            bool(self.tile_folder or not self.test_folder), "test_folder", self.test_folder, "given with tile_folder"
+        )
         require(not (self.encoder and self.features), "encoder", self.encoder, "left out when features are given")

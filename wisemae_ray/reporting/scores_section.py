@@ -33,6 +33,7 @@ _FEW_PATIENTS = 30
 _MOST_ROC_CLASSES = 12
 _REMARKS = {
     "test_patients_seen_by_encoder": "Test patients that the encoder was pretrained on, which flatters these scores",
+    "encoders_of_unknown_patients": "Encoders that could not be checked for having seen the test patients",
     "failed_slides": "Labelled slides that these scores leave out because they could not be read",
     "empty_slides": "Labelled slides that these scores leave out because they show no tissue",
 }

@@ -1,6 +1,7 @@
 """`clean`: what each result takes on disk. It deletes only the results that it is told to."""
 
 from collections import Counter
+from contextlib import suppress
 
 from rich.filesize import decimal
 
@@ -34,7 +35,9 @@ def clean_workspace(config: Config) -> str:
         out.fs.rm((out / name).path, recursive=True)
         log.info("Deleted %s (%s)", name, decimal(sizes.pop(name)))
 
-    latest = read_json(out / "latest.json") if (out / "latest.json").exists() else {}
+    latest = {}
+    with suppress(FileNotFoundError, InputError):
+        latest = read_json(out / "latest.json")
     in_use = {f"{kind}/{key}" for kind, keys in latest.items() for key in keys}
     lines = [
         f"{decimal(size):>10}  {name}{'  (used by the last command)' if name in in_use else ''}"

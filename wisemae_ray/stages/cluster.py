@@ -7,8 +7,10 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import yaml
 from upath import UPath
 
 from wisemae_ray.config.root import Config
@@ -110,11 +112,14 @@ def resolve_device(config: Config) -> str:
         return config.device
     if _connection.embedded:
         return "cuda" if _nodes_with("GPU") and has_local_gpu() else "cpu"
+    return "cuda" if _nodes_with("GPU") or can_start_gpus(Path.home() / "ray_bootstrap_config.yaml") else "cpu"
 
-    from ray._private.state import state
 
-    obtainable = state.get_max_resources_from_cluster_config() or {}
-    return "cuda" if _nodes_with("GPU") or obtainable.get("GPU") else "cpu"
+def can_start_gpus(cluster_file: Path) -> bool:
+    """Read the copy of its settings that `ray up` leaves on the head. Ray has no call that tells."""
+    settings = yaml.safe_load(cluster_file.read_bytes()) if cluster_file.exists() else {}
+    kinds = settings.get("available_node_types", {}).values()
+    return any(kind.get("resources", {}).get("GPU") and kind.get("max_workers", 1) for kind in kinds)
 
 
 def disconnect() -> None:
@@ -132,8 +137,8 @@ def _start() -> None:
     environment = {name: os.environ.setdefault(name, value) for name, value in _QUIET_AND_PROMPT.items()}
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     _connection.embedded, _connection.ours, _connection.checked_workspace = not uses_cluster(), True, None
-    if _connection.embedded:
-        log.info("Starting Ray on this machine")
+    address = os.environ.get("RAY_ADDRESS", "this job's head")
+    log.info("Starting Ray on this machine" if _connection.embedded else f"Joining the Ray cluster at {address}")
     with _without_native_stderr():  # Ray announces the log level that it was given.
         if _connection.embedded:
             start_embedded(environment, **options)

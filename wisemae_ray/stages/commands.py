@@ -1,6 +1,5 @@
 """The commands, as the command line and the Python API both run them. Each is a target, as in make."""
 
-import errno
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +11,7 @@ from wisemae_ray.errors import InputError
 from wisemae_ray.stages import cluster
 from wisemae_ray.stages.judging import judge
 from wisemae_ray.stages.pipeline import prepare_encoders, prepare_features, prepare_tiles
+from wisemae_ray.stages.preflight import check_studies
 from wisemae_ray.stages.study import Study, open_studies
 from wisemae_ray.stages.summary import log_metrics, record_latest
 from wisemae_ray.stages.tiles import tiles_result
@@ -33,10 +33,6 @@ def execute(command: str, config: Config) -> Outcome:
     except KeyboardInterrupt:
         cluster.disconnect()  # Workers would go on otherwise, in a notebook as well.
         raise
-    except OSError as error:
-        if error.errno in (errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST):
-            raise InputError(f"{error.filename}: {error.strerror}. Check that path, and --out.") from error
-        raise
 
 
 def _check_workspace(config: Config) -> None:
@@ -49,9 +45,13 @@ def _check_workspace(config: Config) -> None:
         raise InputError(f"out is {config.out}, which is a file. Give a folder.")
 
 
-def _on_study(target: Callable[[Study], UPath]) -> Callable[[Config], Outcome]:
+def _on_study(target: Callable[[Study], UPath], *judged_by: str) -> Callable[[Config], Outcome]:
     def command(config: Config) -> Outcome:
+        if config.sweep.grid or config.sweep.variants:
+            log.warning("The sweep settings are not used by this command. `wisemae sweep` runs them.")
         (study,) = open_studies([config])
+        if target is not _tiles:
+            check_studies([study], judged_by)
         try:
             path = target(study)
         finally:
@@ -162,9 +162,9 @@ _COMMANDS: dict[str, Callable[[Config], Outcome]] = {
     "tiles": _on_study(_tiles),
     "pretrain": _on_study(_pretrain),
     "embed": _on_study(_embed),
-    "mil": _on_study(_judged("mil")),
-    "probe": _on_study(_judged("probe")),
-    "finetune": _on_study(_judged("finetune")),
+    "mil": _on_study(_judged("mil"), "mil"),
+    "probe": _on_study(_judged("probe"), "probe"),
+    "finetune": _on_study(_judged("finetune"), "finetune"),
     "sweep": _sweep,
     "run": _run,
     "report": _report,

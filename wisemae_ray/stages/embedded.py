@@ -46,7 +46,7 @@ def start_embedded(worker_environment: dict[str, str], **options: Any) -> None:
         ray.init(
             address="local",
             include_dashboard=False,
-            num_cpus=min(local_cores(), utils.get_num_cpus()),  # Ray heeds cgroups, but not taskset or Slurm.
+            num_cpus=min(local_cores(), int(utils.get_num_cpus())),  # Ray heeds cgroups, but not taskset or Slurm.
             # Workers need the real home for credentials and model caches.
             runtime_env={"env_vars": worker_environment | {"HOME": real_home}},
             **options,

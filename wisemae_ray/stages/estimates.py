@@ -5,7 +5,7 @@ import math
 from wisemae_ray.config.root import Config
 from wisemae_ray.errors import InputError
 from wisemae_ray.slides.survey import SlideSource
-from wisemae_ray.stages.cluster import has_local_gpu, resolve_device, uses_cluster
+from wisemae_ray.stages.cluster import connect, has_local_gpu, resolve_device, uses_cluster
 from wisemae_ray.stages.embedded import local_cores
 
 TISSUE_SHARE = 0.35
@@ -39,13 +39,15 @@ def cpu_seconds(flops: float) -> float:
 
 def refuse_days_on_cpu(config: Config, work: str, flops: float) -> None:
     """With `auto`, a missing GPU is more likely a mistake than a wish to wait for days."""
-    days = cpu_seconds(flops) / _DAY_S
-    if config.device != "auto" or days < 1:
+    if config.device != "auto" or cpu_seconds(flops) < _DAY_S:
         return
     if resolve_device(config) == "cuda" if uses_cluster() else has_local_gpu():
         return
+    cores = connect(config).cpus if uses_cluster() else local_cores()
+    if (days := flops / (CORE_FLOPS * cores) / _DAY_S) < 1:
+        return
     raise InputError(
-        f"No GPU was found. {work} would take about {days:,.1f} days on {local_cores()} cores. Ways out:\n"
+        f"No GPU was found. {work} would take about {days:,.1f} days on {cores} cores. Ways out:\n"
         "  --config configs/cpu.yaml   a small model and a short schedule\n"
         "  --encoder NAME              skip pretraining; resnet18.a1_in1k is quick\n"
         "  --device cuda               on a machine with a GPU, or on a cluster through `ray job submit`\n"

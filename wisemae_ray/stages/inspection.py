@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 import pandas as pd
 from rich.filesize import decimal
@@ -13,10 +14,11 @@ from wisemae_ray.console import duration, some
 from wisemae_ray.pretraining.job import is_finished, training_flops
 from wisemae_ray.pretraining.schedule import total_steps
 from wisemae_ray.stages import estimates
-from wisemae_ray.stages.embed import embed_job
+from wisemae_ray.stages.embed import bag_settings, embed_job
 from wisemae_ray.stages.embedded import local_cores
-from wisemae_ray.stages.judging import check_judgeable
-from wisemae_ray.stages.pipeline import check_supplied_encoder, plans_from_tiles
+from wisemae_ray.stages.lineage import Lineages
+from wisemae_ray.stages.pipeline import keep_earlier_encoders, plans_from_tiles
+from wisemae_ray.stages.preflight import check_studies
 from wisemae_ray.stages.pretrain import recipe_of
 from wisemae_ray.stages.slide_pool import check_resolution
 from wisemae_ray.stages.study import Study, open_studies
@@ -49,19 +51,20 @@ class _Plan:
     tiles: dict[str, _Work] = field(default_factory=dict)
     encoders: dict[str, _Work] = field(default_factory=dict)
     features: dict[str, _Work] = field(default_factory=dict)
+    earlier_encoders: set[str] = field(default_factory=set)  # Made with these settings, from other slides.
 
 
 def describe_plan(config: Config) -> str:
     is_sweep = config.sweep.grid or config.sweep.variants
     studies = open_studies([variant.config for variant in expand(config)] if is_sweep else [config], writes=False)
     plan = _Plan()
+    judged_by = config.sweep.score_by if is_sweep else ["probe" if config.tile_folder else "mil"]
+    check_studies(studies, judged_by if studies[0].splits.label.notna().any() else [])
+    lineages = Lineages(studies[0].out)
     for study in studies:
-        if study.splits.label.notna().any():
-            check_judgeable(study, "probe" if config.tile_folder else "mil")
-        check_supplied_encoder(study)
         if study.pretrains:
             check_resolution(study.config, study.pretraining_sources)
-        _add_work(plan, study)
+        _add_work(plan, study, lineages)
     heading = f"Plan for a sweep of {len(studies)} variants" if is_sweep else "Plan"
     return "\n".join(
         [*_describe_cohort(studies[0]), "", f"{heading} in {studies[0].out}", *_describe_work(plan, studies)]
@@ -91,11 +94,12 @@ def _describe_cohort(study: Study) -> Iterator[str]:
     )
 
 
-def _add_work(plan: _Plan, study: Study) -> None:
+def _add_work(plan: _Plan, study: Study, lineages: Lineages) -> None:
     config = study.config
-    encoders = dict(study.encoders)
-    origins = {}
-    if study.pretrains:
+    is_kept = study.pretrains and config.pretrain.keep and keep_earlier_encoders(study, lineages)
+    encoders = dict.fromkeys(study.folds, config.encoder) if config.encoder else dict(study.encoders)
+    origins = dict(encoders)
+    if study.pretrains and not is_kept:
         job = tiles_job(config, study.pretraining_sources)
         done = job.finished()
         tiles = {
@@ -120,14 +124,16 @@ def _add_work(plan: _Plan, study: Study) -> None:
             )
             if not set(left) & set(slide_ids) and is_finished(encoder.result.folder):
                 encoders[encoder.fold], work = str(encoder.result.folder), _Work()
+            elif not config.pretrain.again and (earlier := lineages.newest_finished(encoder.lineage)):
+                plan.earlier_encoders.add(str(earlier))
             plan.encoders[origins[encoder.fold]] = work
 
-    for fold in study.folds if study.sources else ():
-        finished = embed_job(config, study.sources, encoders[fold]).finished() if fold in encoders else {}
+    for fold, step in product(study.folds if study.sources else (), range(config.mil.levels)):
+        finished = embed_job(config, study.sources, encoders[fold], 2**step).finished() if fold in encoders else {}
         lacking = [source for name, source in study.sources.items() if name not in finished and not source.problem]
-        plan.features[digest([origins.get(fold, config.encoder), config.embed, list(study.sources)])] = _Work(
-            slides_left=len(lacking), tiles_left=sum(estimates.bag_tiles(source, config) for source in lacking)
-        )
+        count = sum(estimates.bag_tiles(source, config) for source in lacking) // 4**step
+        identity = digest([origins[fold], step, config.embed, bag_settings(config), list(study.sources)])
+        plan.features[identity] = _Work(slides_left=len(lacking), tiles_left=count)
 
 
 def _describe_work(plan: _Plan, studies: Sequence[Study]) -> Iterator[str]:
@@ -158,6 +164,11 @@ def _describe_work(plan: _Plan, studies: Sequence[Study]) -> Iterator[str]:
         f"about {total(plan.encoders, 'steps_left'):,.0f} steps: {flops / estimates.GPU_FLOPS / 3600:,.2f} GPU hours "
         f"on H100s, or {duration(estimates.cpu_seconds(flops))} on these {local_cores()} cores",
     )
+    if plan.earlier_encoders:
+        yield (
+            f"  {'':<9} Only the slides differ from those of {some(sorted(plan.earlier_encoders), 2)}. If this is the "
+            "same cohort, a run will ask for --pretrain.keep true or --pretrain.again true."
+        )
     yield line("embed", plan.features, "feature set", slides(plan.features))
     labelled = [study for study in studies if study.splits.label.notna().any() and not study.config.tile_folder]
     trials = sum(len(study.config.mil.models) * study.config.mil.seeds * len(study.folds) for study in labelled)

@@ -7,14 +7,12 @@ from upath import UPath
 from wisemae_ray.cohort.splits import check_trainable
 from wisemae_ray.errors import InputError
 from wisemae_ray.stages.mil import MilJob, classify
-from wisemae_ray.stages.pipeline import check_supplied_encoder, prepare_features
+from wisemae_ray.stages.pipeline import prepare_features
 from wisemae_ray.stages.study import Study, each
 
 
 def judge(studies: Sequence[Study], how: str) -> dict[Study, UPath]:
     """Return the result of each study that did not fail. The others keep their error."""
-    each(studies, lambda study: check_judgeable(study, how))
-    each(studies, check_supplied_encoder)
     if how == "mil":
         prepare_features(studies, for_classifiers=True)
         each(studies, _check_enough_is_left)
@@ -34,15 +32,6 @@ def judge(studies: Sequence[Study], how: str) -> dict[Study, UPath]:
             results[study] = outcome
     each(results, lambda study: study.keep_splits())
     return results
-
-
-def check_judgeable(study: Study, how: str) -> None:
-    config = study.config
-    if how == "mil" and config.tile_folder:
-        raise InputError("Slide classifiers need slides, not --tile_folder. Judge tiles with `probe` or `finetune`.")
-    if how == "mil" and config.features and config.mil.levels > 1:
-        raise InputError("hagmil needs features at three magnifications. Give --slides in place of --features.")
-    check_trainable(study.splits)
 
 
 def mil_job(study: Study) -> MilJob:

@@ -7,19 +7,16 @@ once, and a layer ends before the next begins, so none can wait for another's wo
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import pandas as pd
-
-from wisemae_ray.console import log, some
-from wisemae_ray.encoders.identity import identify
-from wisemae_ray.errors import InputError
-from wisemae_ray.pretraining.job import is_finished
+from wisemae_ray.console import log
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.embed import embed_slides
 from wisemae_ray.stages.estimates import selected_tiles
-from wisemae_ray.stages.pretrain import EncoderPlan, Material, check_cost, settle, train_lacking
+from wisemae_ray.stages.leakage import check_unseen
+from wisemae_ray.stages.lineage import Lineages
+from wisemae_ray.stages.pretrain import EncoderPlan, Material, check_cost, lineage_of, train_lacking
 from wisemae_ray.stages.slide_pool import process_slides
 from wisemae_ray.stages.study import Study, each
-from wisemae_ray.stages.tile_packing import pack_tiles
+from wisemae_ray.stages.tile_packing import images_result, pack_tiles
 from wisemae_ray.stages.tiles import shard_path, tiles_job, tiles_result
 from wisemae_ray.workspace.feature_sets import FeatureSet
 from wisemae_ray.workspace.ledger import SlideRecord
@@ -42,33 +39,54 @@ def prepare_tiles(study: Study, sources: Mapping[str, SlideSource], for_pretrain
 
 def prepare_encoders(studies: Sequence[Study]) -> None:
     """Give each fold of each study its encoder: the user's, or one pretrained without its test patients."""
-    each(studies, check_supplied_encoder)
+    for study in studies:
+        if study.config.encoder:
+            study.encoders = dict.fromkeys(study.folds, study.config.encoder)
+    lacking = [study for study in studies if study.pretrains and not study.encoders]
+    if not lacking:
+        return
+    lineages = Lineages(lacking[0].out)
+    tiled: dict[str, dict[str, SlideRecord]] = {}
     plans: dict[Study, list[EncoderPlan]] = {}
 
     def plan(study: Study) -> None:
-        if study.pretrains and not study.encoders:
-            plans[study] = plan_encoders(study)
+        if study.config.pretrain.keep and keep_earlier_encoders(study, lineages):
+            return
+        if study.packs_images:
+            plans[study] = [
+                EncoderPlan(study=study, fold=fold, material=pack_tiles(study, fold)) for fold in study.folds
+            ]
+            return
+        shared = repr((tiles_result(study.config).key, study.config.tiles, id(study.pretraining_sources)))
+        if shared not in tiled:
+            tiled[shared] = prepare_tiles(study, study.pretraining_sources, for_pretraining=True)
+        study.note_outcomes(tiled[shared].values())
+        plans[study] = plans_from_tiles(study, tiled[shared])
 
-    each(studies, plan)
-    wanted = [plan.result.key for of_study in plans.values() for plan in of_study]
-    each(plans, lambda study: plans.update({study: [settle(plan, wanted) for plan in plans[study]]}))
-    failures = train_lacking([plan for study, of_study in plans.items() if not study.error for plan in of_study])
+    each(lacking, plan)
+    wanted = {plan.result.key for of_study in plans.values() for plan in of_study}
+    each(plans, lambda study: plans.update({study: [lineages.settle(plan, wanted) for plan in plans[study]]}))
+    settled = [plan for study, of_study in plans.items() if not study.error for plan in of_study]
+    failures = train_lacking(settled, lineages.freeze)
 
     def adopt(study: Study) -> None:
         for plan in plans[study]:
             if plan.result.key in failures:
                 raise failures[plan.result.key]
-            if not is_finished(plan.result.folder):
-                raise RuntimeError(f"Pretraining ended without a model in {plan.result.folder}.")
             study.encoders[plan.fold] = str(plan.result.folder)
 
     each(plans, adopt)
 
 
-def plan_encoders(study: Study) -> list[EncoderPlan]:
-    if study.config.tile_folder and study.transfer_sources is None:
-        return [EncoderPlan(study=study, fold=fold, material=pack_tiles(study, fold)) for fold in study.folds]
-    return plans_from_tiles(study, prepare_tiles(study, study.pretraining_sources, for_pretraining=True))
+def keep_earlier_encoders(study: Study, lineages: Lineages) -> bool:
+    """Take the newest encoder that each fold had, whatever its slides were. Return false if one has none."""
+    tiles = (images_result if study.packs_images else tiles_result)(study.config)
+    folders = {fold: lineages.newest_finished(lineage_of(study.config, tiles.key, fold)) for fold in study.folds}
+    if None in folders.values():
+        return False
+    study.encoders = {fold: str(folder) for fold, folder in folders.items()}
+    check_unseen(study, study.encoders)
+    return True
 
 
 def plans_from_tiles(study: Study, records: Mapping[str, SlideRecord]) -> list[EncoderPlan]:
@@ -93,16 +111,25 @@ def prepare_features(studies: Sequence[Study], for_classifiers: bool = False) ->
     """Give each fold of each study its bags, and for classifiers also the coarser levels that they ask for."""
     prepare_encoders(studies)
 
+    made: dict[str, tuple[FeatureSet, dict[str, SlideRecord]]] = {}
+
+    def level(study: Study, spec: str, coarser: int) -> FeatureSet:
+        config = study.config
+        shared = repr((spec, coarser, config.tiles, config.embed, config.seed, id(study.sources)))
+        if shared not in made:
+            made[shared] = embed_slides(config, study.sources, spec, coarser)
+            if coarser == 1 and not study.pretrains:
+                _count_enlarged(study, made[shared][1])
+        features, records = made[shared]
+        study.note_outcomes(records.values())
+        return features
+
     def embed(study: Study) -> None:
-        levels = study.config.mil.levels if for_classifiers else 1
         if study.config.features:
             study.features = {fold: [supplied_features(study)] for fold in study.folds}
-            return
-        made: dict[str, list[FeatureSet]] = {}
         for fold, spec in study.encoders.items():
-            if spec not in made:
-                made[spec] = [_embed(study, spec, coarser=2**level) for level in range(levels)]
-            study.features[fold] = made[spec]
+            levels = study.config.mil.levels if for_classifiers else 1
+            study.features[fold] = [level(study, spec, 2**step) for step in range(levels)]
 
     each(studies, embed)
 
@@ -117,40 +144,6 @@ def supplied_features(study: Study) -> FeatureSet:
         tiles=None,
         embed=None,
     )
-
-
-def _embed(study: Study, spec: str, coarser: int) -> FeatureSet:
-    features, records = embed_slides(study.config, study.sources, spec, coarser)
-    study.note_outcomes(records.values())
-    if coarser == 1 and not study.pretrains:
-        _count_enlarged(study, records)
-    return features
-
-
-def check_supplied_encoder(study: Study) -> None:
-    """Refuse an encoder of ours that was pretrained on this study's test patients, also as a starting point."""
-    config = study.config
-    if config.encoder:
-        study.encoders = dict.fromkeys(study.folds, config.encoder)
-    spec = config.pretrain.init if study.pretrains else config.encoder
-    trained_on = identify(spec, config.seed).trained_on if spec else None
-    if trained_on is None:
-        return
-    test = study.splits[study.splits.split == "test"]
-    test = test.assign(content=test.slide_id.map(study.contents))
-    is_seen = pd.Series(False, index=test.index)
-    for column in trained_on.columns.intersection(["slide_id", "patient", "content"]):
-        is_seen |= test[column].isin(trained_on[column])
-    patients = sorted(set(test.patient[is_seen]))
-    if patients and not config.allow_seen_patients:
-        raise InputError(
-            f"{spec} was pretrained on {len(patients)} of the test patients ({some(patients)}), so test scores would "
-            "flatter it. Use the split that it was made with (the same --out), or pretrain anew. If those are other "
-            "people with the same IDs, or to go on with marked results, add --allow_seen_patients true."
-        )
-    if patients and not study.seen_test_patients:
-        log.warning("The encoder has seen %s test patients. The results say so.", len(patients))
-    study.seen_test_patients = len(patients)
 
 
 def _count_enlarged(study: Study, records: Mapping[str, SlideRecord]) -> None:

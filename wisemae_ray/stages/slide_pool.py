@@ -75,6 +75,7 @@ def process_slides(job: SlideJob, before_work: Callable[[list[SlideSource]], Non
     if pending:
         check_resolution(job.config, job.sources)
         before_work(pending)
+        job.result.begin()  # A workspace that cannot be written shows now, before Ray starts.
         hardware = connect(job.config, job.shape.wants_gpu)
         with job.result.working(), progress(job.result.kind, len(pending), "slides") as advance:
             tiles = 0

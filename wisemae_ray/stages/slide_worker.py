@@ -1,6 +1,5 @@
 """The Ray Data actor that takes slides one at a time, so that a bad one fails alone."""
 
-import errno
 import faulthandler
 import json
 import pickle
@@ -13,13 +12,15 @@ from typing import Any, Protocol
 import numpy as np
 from upath import UPath
 
-from wisemae_ray.errors import InputError, SlideError
+from wisemae_ray.errors import InputError, SlideError, is_machines_fault
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.cluster import unreachable_workspace
+from wisemae_ray.workspace.files import is_local
 from wisemae_ray.workspace.ledger import SlideOutcome, SlideRecord, read_record, write_record
 
 MAX_ATTEMPTS = 3
-_NOT_THE_SLIDES_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_PAUSE_S = 2  # Times the attempts so far, squared: an outage may need a while.
+_MOST_LOADING_S = 3600
 
 
 class SlideWork(Protocol):
@@ -49,19 +50,39 @@ class SlideWorker:
         """Answer a pickled list of (source, fingerprint, threads) with records, or with what ends the stage."""
         answer: dict[str, Any] = {"records": []}
         try:
-            self._prepare()
             for task in batch["task"]:
-                answer["records"] += [asdict(self._process(*slide)) for slide in pickle.loads(bytes.fromhex(task))]
+                answer["records"] += [asdict(self._persevere(*slide)) for slide in pickle.loads(bytes.fromhex(task))]
         except Exception as error:  # Raised inside Ray Data, it would reach the user under pages of Ray's own.
             answer |= {"error": _describe(error), "is_input_error": isinstance(error, InputError)}
         return {"answer": np.array([json.dumps(answer)], dtype=object)}
 
-    def _prepare(self) -> None:
-        if not self.is_prepared:
-            if not (self.folder / "settings.json").exists():
-                raise unreachable_workspace(self.folder, socket.gethostname())
+    def _persevere(self, source: SlideSource, fingerprint: str, threads: int) -> SlideRecord:
+        """Outlast a store that fails for a moment while the ledger is read or written."""
+        for attempt in range(1, MAX_ATTEMPTS):
+            try:
+                return self._process(source, fingerprint, threads)
+            except Exception as error:
+                if isinstance(error, InputError) or is_machines_fault(error) or is_local(self.folder):
+                    raise
+                time.sleep(5 * _PAUSE_S * attempt**2)
+        return self._process(source, fingerprint, threads)
+
+    def _prepare(self, record: SlideRecord) -> None:
+        """Load what all slides need. That too may crash or hang, which is no fault of this slide."""
+        if not (self.folder / "settings.json").exists():
+            raise unreachable_workspace(self.folder, socket.gethostname())
+        if record.loadings >= MAX_ATTEMPTS:
+            raise RuntimeError(
+                f"a worker crashed or hung {MAX_ATTEMPTS} times while starting, perhaps for lack of memory. "
+                "Try fewer --workers."
+            )
+        write_record(self.folder, replace(record, loadings=record.loadings + 1))
+        faulthandler.dump_traceback_later(_MOST_LOADING_S, exit=True, file=2)
+        try:
             self.work.prepare(self.device, self.threads)
-            self.is_prepared = True
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+        self.is_prepared = True
 
     def _process(self, source: SlideSource, fingerprint: str, threads: int) -> SlideRecord:
         record = read_record(self.folder, source.slide_id)
@@ -73,6 +94,8 @@ class SlideWorker:
         elif record.status == "started":  # Ray is retrying a task whose actor died on this slide.
             record = replace(record, reason=self._cause_of_death(source, record))
 
+        if not self.is_prepared:
+            self._prepare(record)
         while record.status == "started":
             if record.attempts >= MAX_ATTEMPTS:
                 record = replace(record, status="failed")
@@ -91,8 +114,9 @@ class SlideWorker:
         except SlideError as error:
             return replace(record, status="failed", reason=str(error))
         except Exception as error:  # A decoder or a network may raise anything, and it may pass.
-            if isinstance(error, InputError) or getattr(error, "errno", None) in _NOT_THE_SLIDES_FAULT:
+            if isinstance(error, InputError) or is_machines_fault(error):
                 raise
+            time.sleep(_PAUSE_S * record.attempts**2 * (record.attempts < MAX_ATTEMPTS))
             return replace(record, reason=f"{source.path}: {_describe(error)}")
         finally:
             faulthandler.cancel_dump_traceback_later()

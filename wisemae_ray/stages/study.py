@@ -11,6 +11,7 @@ from upath import UPath
 
 from wisemae_ray.cohort.assembly import Cohort, load_cohort, patient_of
 from wisemae_ray.cohort.discovery import find_slides
+from wisemae_ray.cohort.overlap import shared_people
 from wisemae_ray.cohort.splits import assign_splits
 from wisemae_ray.cohort.tile_folders import load_tile_folder
 from wisemae_ray.config.root import Config
@@ -41,6 +42,7 @@ class Study:
     failed: dict[str, str] = field(default_factory=dict)  # Slide ID to cause.
     empty: set[str] = field(default_factory=set)
     seen_test_patients: int = 0
+    encoder_is_unchecked: bool = False
     error: Exception | None = None
 
     @property
@@ -52,27 +54,32 @@ class Study:
         return not (self.config.encoder or self.config.features)
 
     @property
+    def packs_images(self) -> bool:
+        """Whether pretraining would be on the images of a tile folder."""
+        return bool(self.config.tile_folder) and self.transfer_sources is None
+
+    @property
     def pretraining_sources(self) -> dict[str, SlideSource]:
         return self.sources if self.transfer_sources is None else self.transfer_sources
 
     def test_rows(self, fold: int) -> pd.DataFrame:
-        return self.splits[(self.splits.fold == fold) & (self.splits.split == "test")]
+        rows = self.splits[(self.splits.fold == fold) & (self.splits.split == "test")]
+        return rows.assign(content=rows.slide_id.map(self.contents))
 
     def pretraining_rows(self, fold: int) -> pd.DataFrame:
         """Return slide_id, patient and split of all that this fold's encoder may see."""
         rows = self.splits.loc[self.splits.fold == fold, ["slide_id", "patient", "split"]]
         if self.transfer_sources is None:
             return rows[rows.split != "test"]
-        test = self.test_rows(fold)
-        test_patients, test_contents = set(test.patient), {self.contents[slide_id] for slide_id in test.slide_id}
         patients = dict(self.cohort.patients) | dict(zip(rows.slide_id, rows.patient, strict=True))
-        allowed = [
-            (slide_id, patient, "train")
-            for slide_id, source in sorted(self.transfer_sources.items())
-            if (patient := patients.get(slide_id) or patient_of(slide_id)) not in test_patients
-            and source.content not in test_contents
-        ]
-        return pd.DataFrame(allowed, columns=rows.columns)
+        offered = pd.DataFrame(
+            [
+                (slide_id, patients.get(slide_id) or patient_of(slide_id), "train", source.content)
+                for slide_id, source in sorted(self.transfer_sources.items())
+            ],
+            columns=[*rows.columns, "content"],
+        )
+        return offered.loc[~shared_people(offered, self.test_rows(fold)), rows.columns]
 
     def labelled_splits(self) -> pd.DataFrame:
         """Return the rows that classifiers use: labelled, and with features once those are made."""
@@ -90,6 +97,7 @@ class Study:
             "failed_slides": len(lost - self.empty),
             "empty_slides": len(lost & self.empty),
             "test_patients_seen_by_encoder": self.seen_test_patients,
+            "encoders_of_unknown_patients": int(self.encoder_is_unchecked),
         }
 
     def note_outcomes(self, records: Iterable[SlideRecord]) -> None:

@@ -1,5 +1,6 @@
 """What a finished command tells the user, and leaves for the report."""
 
+import json
 from collections.abc import Sequence
 
 import pandas as pd
@@ -9,7 +10,7 @@ from wisemae_ray.console import log
 from wisemae_ray.slides.geometry import Geometry
 from wisemae_ray.stages.study import Study
 from wisemae_ray.stages.tiles import tiles_result
-from wisemae_ray.workspace.files import as_path, read_json, read_table, write_json, write_table
+from wisemae_ray.workspace.files import as_path, read_table, update_bytes, write_table
 
 
 def log_metrics(folder: UPath) -> None:
@@ -38,17 +39,18 @@ def record_latest(studies: Sequence[Study], results: Sequence[UPath]) -> None:
     for folder in dict.fromkeys(folders):
         if (folder / "settings.json").exists():
             latest.setdefault(folder.parent.name, []).append(folder.name)
-    path = first.out / "latest.json"
-    if not path.exists() or read_json(path) != latest:
-        write_json(path, latest)
+    update_bytes(first.out / "latest.json", json.dumps(latest, indent=1).encode())
 
 
 def cohort_table(study: Study) -> pd.DataFrame:
     rows = study.cohort.slides[["slide_id", "patient", "site", "label"]]
     scales = [study.sources[slide_id].mpp if study.sources else None for slide_id in rows.slide_id]
-    first_fold = study.splits[study.splits.fold == study.folds[0]].set_index("slide_id").split
+    first_fold = study.splits[study.splits.fold == study.folds[0]].set_index("slide_id")
+    # A labelled slide that the user's own split leaves out serves only pretraining.
+    unused = rows.slide_id.isin(first_fold.index[first_fold.label.isna()])
     return rows.assign(
+        label=rows.label.mask(unused, None),
         mpp=scales,
         enlarged=[bool(mpp and Geometry.of(mpp, study.config.tiles).enlarged) for mpp in scales],
-        split=rows.slide_id.map(first_fold),
+        split=rows.slide_id.map(first_fold.split),
     )

@@ -9,8 +9,8 @@ from wisemae_ray.config.root import Config
 from wisemae_ray.config.variants import Variant, expand
 from wisemae_ray.console import log
 from wisemae_ray.evaluation.comparison import compare
-from wisemae_ray.stages.judging import check_judgeable, judge
-from wisemae_ray.stages.pipeline import check_supplied_encoder
+from wisemae_ray.stages.judging import judge
+from wisemae_ray.stages.preflight import check_studies
 from wisemae_ray.stages.study import Study, open_studies
 from wisemae_ray.stages.summary import interval, record_latest
 from wisemae_ray.workspace.files import read_table, write_table
@@ -24,10 +24,7 @@ Scored = tuple[Variant, Study, UPath]
 def run_sweep(config: Config) -> tuple[UPath, list[Study]]:
     variants = expand(config)
     studies = open_studies([variant.config for variant in variants])
-    for study in studies:  # A mistake in the last variant should not show only after the first has trained.
-        for how in config.sweep.score_by:
-            check_judgeable(study, how)
-        check_supplied_encoder(study)
+    check_studies(studies, config.sweep.score_by)
     log.info("Sweep of %s variants", len(variants))
     by_method = [judge(studies, how) for how in config.sweep.score_by]
     scored = [

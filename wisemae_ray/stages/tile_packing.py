@@ -3,13 +3,21 @@
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from upath import UPath
+
+from wisemae_ray.config.root import Config
 from wisemae_ray.console import progress
 from wisemae_ray.stages.pretrain import Material
 from wisemae_ray.stages.study import Study
+from wisemae_ray.workspace.files import as_path
 from wisemae_ray.workspace.keys import Result, digest
 
 ALGORITHM_VERSION = 1
 TILES_IN_A_SHARD = 2048
+
+
+def images_result(config: Config) -> Result:
+    return Result(as_path(config.out), "tiles", "images", {"version": ALGORITHM_VERSION, "size": config.tiles.size})
 
 
 def pack_tiles(study: Study, fold: int) -> Material:
@@ -18,13 +26,13 @@ def pack_tiles(study: Study, fold: int) -> Material:
     from wisemae_ray.workspace.shards import write_image_shard
 
     side_px = study.config.tiles.size
-    result = Result(study.out, "tiles", "images", {"version": ALGORITHM_VERSION, "size": side_px})
+    result = images_result(study.config)
     rows = study.pretraining_rows(fold)
     rows = rows.assign(
         content=rows.slide_id.map(study.contents), fingerprint=rows.slide_id.map(study.contents), tiles=1
     )
     paths = dict(zip(study.cohort.slides.slide_id, study.cohort.slides.path, strict=True))
-    shards = {}
+    shards: dict[str, UPath] = {}
     lacking = {}
     for _, of_split in rows.groupby("split"):
         names = of_split.slide_id.tolist()

@@ -17,7 +17,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, progress
-from wisemae_ray.errors import InputError
+from wisemae_ray.errors import InputError, is_machines_fault
 from wisemae_ray.pretraining.job import DivergedError, PretrainJob, is_finished
 from wisemae_ray.pretraining.schedule import batch_size, total_steps
 from wisemae_ray.stages.cluster import Hardware, connect
@@ -56,10 +56,12 @@ def train_all(config: Config, pretrainings: Sequence[Pretraining]) -> dict[str, 
     waiting: queue.SimpleQueue[Pretraining | None] = queue.SimpleQueue()
     for item in [*pretrainings, *[None] * at_once]:
         waiting.put(item)
+    begun: dict[str, Pretraining] = {}
     failures: dict[str, Exception] = {}
 
     def take_turns() -> None:
         while pretraining := waiting.get():
+            begun[pretraining.result.key] = pretraining
             try:
                 with exclusive(pretraining.job.folder), pretraining.result.working():
                     if not is_finished(pretraining.job.folder):  # Another command may have done it meanwhile.
@@ -68,15 +70,18 @@ def train_all(config: Config, pretrainings: Sequence[Pretraining]) -> dict[str, 
                 failures[pretraining.result.key] = error
 
     threads = [threading.Thread(target=take_turns, daemon=True) for _ in range(at_once)]
-    shown = sum(_state(pretraining)["step"] for pretraining in pretrainings)
+    states = {pretraining.result.key: _state(pretraining) for pretraining in pretrainings}
+    shown = sum(state["step"] for state in states.values())
     with progress("pretrain", sum(pretraining.steps for pretraining in pretrainings), "steps", shown) as advance:
         for thread in threads:
             thread.start()
         while running := [thread for thread in threads if thread.is_alive()]:
             running[0].join(_POLL_S)
-            states = [_state(pretraining) for pretraining in pretrainings]
-            step = sum(state["step"] for state in states)
-            advance(step - shown, _describe(states[0]) if len(states) == 1 else f"{len(states)} encoders")
+            for key, pretraining in list(begun.items()):
+                if states[key]["step"] < pretraining.steps and (state := _state(pretraining))["step"]:
+                    states[key] = state
+            step = sum(state["step"] for state in states.values())
+            advance(step - shown, _describe(*states.values()) if len(states) == 1 else f"{len(states)} encoders")
             shown = step
     return failures
 
@@ -84,7 +89,7 @@ def train_all(config: Config, pretrainings: Sequence[Pretraining]) -> dict[str, 
 def _state(pretraining: Pretraining) -> dict[str, Any]:
     try:
         return dict(read_json(pretraining.job.folder / "progress.json"))
-    except OSError:
+    except Exception:  # It is not written yet, or the store is failing for now. Neither may end a long training.
         return {"step": 0}
 
 
@@ -100,67 +105,57 @@ def _train(config: Config, pretraining: Pretraining, at_once: int) -> None:
     while True:
         before = _state(pretraining)["step"]
         try:
-            verdict = _fit(config, pretraining, connect(config), at_once)
+            _fit(config, pretraining, connect(config), at_once)
+            return
         except ray.train.TrainingFailedError as error:
+            for cause in getattr(error, "worker_failures", {}).values():
+                if isinstance(cause, InputError | DivergedError):
+                    raise cause from None
+                if is_machines_fault(cause):
+                    raise RuntimeError(f"Pretraining in {pretraining.job.folder} failed: {cause}") from None
             fruitless = 0 if _state(pretraining)["step"] > before else fruitless + 1
             if fruitless == _MOST_FRUITLESS_STARTS:
                 raise RuntimeError(f"Pretraining in {pretraining.job.folder} failed. {error}") from error
             log.warning("A pretraining worker was lost. Going on from the last checkpoint.")
-            continue
-        if verdict is not None:
-            raise verdict
-        return
 
 
-def _fit(config: Config, pretraining: Pretraining, hardware: Hardware, at_once: int) -> Exception | None:
+def _fit(config: Config, pretraining: Pretraining, hardware: Hardware, at_once: int) -> None:
     job = pretraining.job
-    scaling = _scaling(config, pretraining, hardware, at_once)
-    threads = int((scaling.resources_per_worker or {})["CPU"])
+    workers, threads = _workers_and_cores(config, pretraining, hardware, at_once)
+    on_gpu = hardware.device == "cuda"
+    # On a cluster the group is elastic: it starts with what there is, and takes nodes as they join.
+    size: Any = workers if hardware.embedded or workers == 1 else (1, workers)
+    resources = {"CPU": threads, "GPU": int(on_gpu)}
     # The job keeps its own checkpoints in the workspace, so Ray Train's folder is scratch.
     with tempfile.TemporaryDirectory(prefix="wisemae-train-") as scratch:
         trainer = TorchTrainer(
             _worker,
-            train_loop_config={"job": job, "threads": threads, "on_gpu": scaling.use_gpu},
-            scaling_config=scaling,
+            train_loop_config={"job": job, "threads": threads, "on_gpu": on_gpu},
+            scaling_config=ray.train.ScalingConfig(num_workers=size, use_gpu=on_gpu, resources_per_worker=resources),
             torch_config=_FileRendezvous(file=f"{scratch}/rendezvous") if hardware.embedded else TorchConfig(),
             run_config=ray.train.RunConfig(name=pretraining.result.key, storage_path=scratch),
         )
-        verdict: Exception | None = trainer.fit().return_value
-        return verdict
+        trainer.fit()
 
 
-def _scaling(config: Config, pretraining: Pretraining, hardware: Hardware, at_once: int) -> ray.train.ScalingConfig:
+def _workers_and_cores(config: Config, pretraining: Pretraining, hardware: Hardware, at_once: int) -> tuple[int, int]:
     """A worker to a GPU. On CPU, a worker to a node unless `workers` asks for more."""
-    on_gpu = hardware.device == "cuda"
     batch = batch_size(pretraining.job.settings, pretraining.tiles)
-    if on_gpu:
+    if hardware.device == "cuda":
         wanted = config.workers or max(1, batch // _FEWEST_TILES_FOR_A_GPU)
         workers = min(wanted, hardware.gpus // at_once) if hardware.embedded else wanted
         cpus = hardware.node_cpus // hardware.node_gpus
     else:
         workers = min(config.workers or hardware.nodes, hardware.cpus // at_once)
         cpus = min(hardware.node_cpus, hardware.cpus // max(1, workers * at_once))
-    workers = max(1, min(workers, batch))
-    # On a cluster the group is elastic: it starts with what there is, and takes nodes as they join.
-    return ray.train.ScalingConfig(
-        num_workers=workers if hardware.embedded or workers == 1 else (1, workers),
-        use_gpu=on_gpu,
-        resources_per_worker={"CPU": max(1, cpus), "GPU": int(on_gpu)},
-    )
+    return max(1, min(workers, batch)), max(1, cpus)
 
 
-def _worker(arguments: dict[str, Any]) -> Exception | None:
-    """Return, rather than raise, a failure that starting again cannot mend."""
+def _worker(arguments: dict[str, Any]) -> None:
     from wisemae_ray.pretraining.loop import pretrain
 
     device = ray.train.torch.get_device() if arguments["on_gpu"] else torch.device("cpu")
-    try:
-        pretrain(arguments["job"], device, arguments["threads"])
-    except (DivergedError, InputError) as error:
-        if isinstance(error, InputError) and torch.distributed.get_world_size() > 1:
-            raise  # The other ranks may be waiting for this one.
-        return error
-    return None
+    pretrain(arguments["job"], device, arguments["threads"])
 
 
 @dataclass

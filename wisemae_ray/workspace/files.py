@@ -109,10 +109,16 @@ def write_json(path: UPath, value: Any) -> None:
 
 
 def read_json(path: UPath) -> Any:
-    try:
+    with _as_damaged(path):
         return json.loads(path.read_bytes())
+
+
+@contextmanager
+def _as_damaged(path: UPath) -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:
-        raise InputError(f"{path} is damaged ({error}). Restore it, or delete its folder to redo that work.") from error
+        raise InputError(f"{path} is damaged ({error}). Restore it, or delete the result that holds it.") from error
 
 
 def write_table(path: UPath, table: pd.DataFrame) -> None:
@@ -123,13 +129,8 @@ def write_table(path: UPath, table: pd.DataFrame) -> None:
 
 def read_table(path: UPath) -> pd.DataFrame:
     """Read one of our own tables. IDs stay text, and only an empty cell is missing."""
-    with path.open("rb") as file:
-        table = pd.read_csv(
-            file,
-            dtype=dict.fromkeys(TEXT_COLUMNS, str),
-            keep_default_na=False,
-            na_values=[""],
-        )
+    with path.open("rb") as file, _as_damaged(path):
+        table = pd.read_csv(file, dtype=dict.fromkeys(TEXT_COLUMNS, str), keep_default_na=False, na_values=[""])
     return _edit_text(table, _ADDED_QUOTE, "")
 
 

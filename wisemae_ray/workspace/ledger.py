@@ -6,13 +6,15 @@ finished only if its record matches both the slide and the files.
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 import pandas as pd
 from upath import UPath
 
-from wisemae_ray.workspace.files import file_sizes, write_json, write_table
+from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.files import file_sizes, read_table, write_json, write_table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,7 @@ class SlideRecord:
     # An attempt is recorded before the slide is opened, because a crash records nothing.
     run: str = ""
     attempts: int = 0
+    loadings: int = 0  # Workers that died while starting, with this slide next.
     started_at: float = 0.0
 
     @property
@@ -91,6 +94,7 @@ def finished_records(folder: UPath, fingerprints: Mapping[str, str]) -> dict[str
 
 
 def write_manifest(folder: UPath, records: Iterable[SlideRecord], paths: Mapping[str, UPath]) -> None:
+    """List these slides, and the finished ones of other cohorts that share the folder."""
     rows = [
         {"slide_id": record.slide_id, "path": str(paths[record.slide_id]), "status": record.status}
         | {"reason": record.reason, "mpp": None, "tiles": 0}
@@ -100,4 +104,9 @@ def write_manifest(folder: UPath, records: Iterable[SlideRecord], paths: Mapping
     ]
     columns = ["slide_id", "path", "status", "reason", "mpp", "tiles", "enlarged", "width_px", "height_px"]
     table = pd.DataFrame(rows, columns=[*columns, "fingerprint"])
+    with suppress(FileNotFoundError, InputError):
+        earlier = read_table(folder / "manifest.csv")
+        others = earlier[~earlier.slide_id.isin(table.slide_id) & (earlier.status != "failed")]
+        if len(others):
+            table = pd.concat([table, others]).sort_values("slide_id")
     write_table(folder / "manifest.csv", table.astype({"width_px": "Int64", "height_px": "Int64"}))
