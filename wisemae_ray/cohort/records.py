@@ -22,7 +22,7 @@ class Cohort:
     """What the user should know about how the inputs were read."""
     unit: Literal["slide", "tile"] = "slide"
     patients: dict[str, str] = field(default_factory=dict)
-    """The patient of each slide of `pretrain.slides`, named as in `slides` if they are there too."""
+    """The patients that the tables give for the slides of `pretrain.slides`."""
     mpps: dict[str, float] = field(default_factory=dict)
     """The tables' mpp by slide ID, also for `pretrain.slides`."""
 
