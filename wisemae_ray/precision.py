@@ -1,4 +1,7 @@
-"""The floating-point type in which a processor multiplies matrices fastest."""
+"""What a machine computes fastest with: its floating-point type, and whether it can run Triton kernels."""
+
+import importlib.util
+import shutil
 
 import torch
 
@@ -21,3 +24,8 @@ def autocast(device: torch.device | str) -> torch.autocast:
     """Return a context in which float32 modules compute in `compute_dtype(device)`."""
     enabled = compute_dtype(device) == torch.bfloat16
     return torch.autocast(torch.device(device).type, dtype=torch.bfloat16, enabled=enabled)
+
+
+def can_run_triton() -> bool:
+    """Triton builds its launchers with a C compiler, which slim images lack."""
+    return bool(importlib.util.find_spec("triton") and (shutil.which("gcc") or shutil.which("clang")))

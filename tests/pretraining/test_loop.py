@@ -1,4 +1,5 @@
 import json
+import threading
 
 import cv2
 import numpy as np
@@ -23,6 +24,7 @@ from tests.pretraining.helpers import (
     tiny,
 )
 from wisemae_ray.errors import InputError
+from wisemae_ray.pretraining import logs
 from wisemae_ray.pretraining.checkpoints import all_finite, load_latest
 from wisemae_ray.pretraining.job import DivergedError, is_finished
 from wisemae_ray.pretraining.loop import pretrain
@@ -99,6 +101,24 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, shards, monk
 
     assert taken[0] == 7
     assert_same_run(broken, unbroken)
+
+
+def test_a_store_that_fails_for_a_while_costs_no_training(tmp_path, shards, monkeypatch):
+    failed, write_json = threading.Event(), logs.write_json
+
+    def fail_once(path, value):
+        if not failed.is_set():
+            failed.set()
+            raise RuntimeError("Slow down")
+        write_json(path, value)
+
+    monkeypatch.setattr(logs, "write_json", fail_once)
+    job = job_in(tmp_path, shards)
+
+    run_with(job, monkeypatch, lambda _, step: step == 3 and failed.wait(30))
+
+    assert is_finished(job.folder)
+    assert json.loads((job.folder / "progress.json").read_text())["step"] == 12
 
 
 def test_a_run_stopped_after_its_last_checkpoint_only_writes_its_model(tmp_path, shards, monkeypatch):

@@ -1,8 +1,5 @@
 """Changes that make a frozen encoder faster, and leave its features the same up to rounding."""
 
-import importlib.util
-import shutil
-
 import torch
 import torch.nn.functional as F
 from timm.layers import PatchEmbed
@@ -10,6 +7,7 @@ from timm.models.vision_transformer import Attention
 from torch import Tensor, nn
 
 from wisemae_ray.encoders.backbone import Backbone
+from wisemae_ray.precision import can_run_triton
 
 _LONGEST_TILE_FOR_PLAIN_ATTENTION_PX = 256
 
@@ -45,8 +43,7 @@ def tune(backbone: Backbone, device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _fuse_blocks(model: nn.Module) -> bool:
-    # Triton builds its launchers with a C compiler, which slim images lack.
-    if not importlib.util.find_spec("triton") or not (shutil.which("gcc") or shutil.which("clang")):
+    if not can_run_triton():
         return False
     from wisemae_ray.encoders.fused_vit import FusedBlocks, can_fuse
 

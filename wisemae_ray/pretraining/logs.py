@@ -68,8 +68,8 @@ class Logs:
                 if (started := time.monotonic()) >= due:
                     self._write_tables()
                     due = started + max(_TABLES_EVERY_S, (time.monotonic() - started) / _TABLES_TIME_SHARE)
-            except OSError as error:
-                # A store that fails for a while costs only logs, which the next round writes whole.
+            except Exception as error:
+                # Each store has errors of its own. They cost only logs, which the next round writes whole.
                 log.warning("The logs in %s could not be brought up to date: %s", self._folder, error)
                 self._stopping.wait(60)
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from wisemae_ray.config.pretrain import PretrainSettings
-from wisemae_ray.precision import compute_dtype
+from wisemae_ray.console import log
+from wisemae_ray.precision import can_run_triton, compute_dtype
 from wisemae_ray.pretraining.loader import Batch
 from wisemae_ray.pretraining.objectives import Contrastive, Objective
 from wisemae_ray.pretraining.team import Team
@@ -30,9 +31,7 @@ class Trainer:
         self._dtype = compute_dtype(device) if settings.precision == "auto" else torch.float32
         self.micro_batch = self._divide(team.share(batch_size), batch_size, settings.micro_batch or self._most_tiles())
         if settings.fused and device.type == "cuda" and self._dtype == torch.bfloat16:
-            from wisemae_ray.pretraining.fused.fusing import fuse
-
-            fuse(objective.autoencoder, self.micro_batch)
+            self._fuse()
         self._parallel = _data_parallel(objective) if team.distributed else None
         # DDP lays its buckets out anew after its first pass, which changes the order of a sum over three workers
         # or more. A rehearsal gives a resumed run's first step the layout that it has in an unbroken one.
@@ -86,6 +85,14 @@ class Trainer:
                 kind: state[f"{_OPTIMISER}.{name}.{kind}"].to(self.device, copy=True)
                 for kind in ("step", "exp_avg", "exp_avg_sq")
             }
+
+    def _fuse(self) -> None:
+        if can_run_triton():
+            from wisemae_ray.pretraining.fused.fusing import fuse
+
+            fuse(self.objective.autoencoder, self.micro_batch)
+        else:
+            log.warning("Pretraining is much faster with Triton and a C compiler. Install both on the GPU machines.")
 
     def _most_tiles(self) -> int:
         shape = self.objective.autoencoder.shape
