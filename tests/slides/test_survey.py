@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import pickle
 import shutil
@@ -9,7 +10,7 @@ import pytest
 import tifffile
 
 from tests.drawn_slides import source_of, tissue, write_slide
-from wisemae_ray.slides import openslide_probe
+from wisemae_ray.slides import header_probe
 from wisemae_ray.slides.survey import survey
 from wisemae_ray.workspace.files import as_path
 
@@ -56,7 +57,7 @@ def test_remembered_headers_spare_the_files_until_one_changes(tmp_path, monkeypa
     memory.write_text("{damaged")
     first = survey(paths, {}, None, memory)
     with monkeypatch.context() as patch:
-        patch.delattr("wisemae_ray.slides.survey.TiffFile")
+        patch.delattr("wisemae_ray.slides.survey.tiff_header")
         assert survey(paths, {}, None, memory) == first
         assert survey(paths, {"a": 0.5}, None, memory)[0].mpp == 0.5
 
@@ -64,6 +65,15 @@ def test_remembered_headers_spare_the_files_until_one_changes(tmp_path, monkeypa
     (tmp_path / "b.svs").replace(tmp_path / "a.svs")
 
     assert survey(paths, {}, None, memory)[0].mpp == 0.49
+
+
+def test_a_large_cohort_is_surveyed_as_its_slides_are_one_by_one(tmp_path):
+    files = [write_slide(tmp_path / "a.tif", IMAGE), write_slide(tmp_path / "é b.svs", IMAGE[:400], "aperio-jpeg", 0.5)]
+    alone = [source_of(file) for file in files]
+
+    sources = survey({str(number): alone[number % 2].path for number in range(120)}, {}, None)
+
+    assert sources == [dataclasses.replace(alone[number % 2], slide_id=str(number)) for number in range(120)]
 
 
 def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
@@ -76,7 +86,9 @@ def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
         assert "truncated" in source_of(tmp_path / "a.svs").problem, length
 
 
-def test_bad_files_get_a_problem_each_and_harm_no_other(tmp_path):
+@pytest.mark.parametrize("many_slides", [100, 1], ids=["here", "in child processes"])
+def test_bad_files_get_a_problem_each_and_harm_no_other(tmp_path, monkeypatch, many_slides):
+    monkeypatch.setattr("wisemae_ray.slides.survey._MANY_SLIDES", many_slides)
     write_slide(tmp_path / "good.tif", IMAGE)
     (tmp_path / "empty.svs").touch()
     (tmp_path / "page.svs").write_text("<html>403</html>")
@@ -106,14 +118,14 @@ def test_bad_files_get_a_problem_each_and_harm_no_other(tmp_path):
     ("child", "cause"), [("input(); import os; os.abort()", "crashed"), ("input(); input()", "hung")]
 )
 def test_a_header_that_kills_or_stalls_openslide_fails_only_its_slide(tmp_path, monkeypatch, child, cause):
-    monkeypatch.setattr(openslide_probe, "_CHILD", child)
-    monkeypatch.setattr(openslide_probe, "TIMEOUT_S", 0.3 if cause == "hung" else 60)
+    monkeypatch.setattr(header_probe, "_CHILD", child)
+    monkeypatch.setattr(header_probe, "TIMEOUT_S", 0.3 if cause == "hung" else 60)
     for name in "ab":
         (tmp_path / f"{name}.dcm").write_bytes(b"pixels")
 
     sources = survey({name: as_path(tmp_path / f"{name}.dcm") for name in "ab"}, {}, None)
 
-    assert all(f"{source.slide_id}.dcm: OpenSlide {cause}" in source.problem for source in sources)
+    assert all(f"{source.slide_id}.dcm: the reader {cause}" in source.problem for source in sources)
 
 
 def test_real_slides_have_the_scales_that_their_notes_give(real_data):

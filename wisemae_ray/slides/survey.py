@@ -5,25 +5,25 @@ import logging
 import math
 import os
 import queue
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from tifffile import TiffFile
 from upath import UPath
 
 from wisemae_ray.errors import SlideError
 from wisemae_ray.slides.header_memory import HeaderMemory
-from wisemae_ray.slides.openslide_probe import HeaderProbe
+from wisemae_ray.slides.header_probe import HeaderProbe
 from wisemae_ray.slides.pyramid import MAX_GIGAPIXELS, Header, failing_as_slide
 from wisemae_ray.slides.storage import SlideFiles, local_slide, slide_files
-from wisemae_ray.slides.tiff_layout import is_tiff, ndpi_header, needs_vendor_reader, read_layout
+from wisemae_ray.slides.tiff_layout import tiff_header
 from wisemae_ray.workspace.files import is_local
 
 PLAUSIBLE_MPP = (0.05, 20.0)
 _SAMPLES, _SAMPLE_BYTES = 16, 8192
 _REMOTE_THREADS = 16
+_MANY_SLIDES = 100  # From here on, child processes that read local TIFFs side by side repay their start.
 _REMOTE_HEADER_BLOCK_BYTES = 256 << 10
 _MPP_REMEDY = "Give the scanner's value in the label table's mpp column, or for all such slides as default_mpp."
 
@@ -63,8 +63,16 @@ def survey(
         idle.put(probe)
     threads = len(probes) if all(map(is_local, paths.values())) else _REMOTE_THREADS
     pool = ThreadPoolExecutor(threads)
+
+    def read_header(files: SlideFiles, name: str) -> Header:
+        by_child = len(paths) >= _MANY_SLIDES and is_local(files.main)
+        return (None if by_child else _tiff_header(files.main, name)) or _probed_header(files, name, idle)
+
+    def survey_one(slide_id: str) -> SlideSource:
+        return _survey_one(slide_id, paths[slide_id], mpp.get(slide_id), default_mpp, headers, read_header)
+
     try:
-        return list(pool.map(lambda id_: _survey_one(id_, paths[id_], mpp.get(id_), default_mpp, headers, idle), paths))
+        return list(pool.map(survey_one, paths))
     finally:
         pool.shutdown(cancel_futures=True)
         for probe in probes:
@@ -78,7 +86,7 @@ def _survey_one(
     given_mpp: float | None,
     default_mpp: float | None,
     headers: HeaderMemory,
-    idle: queue.Queue[HeaderProbe],
+    read_header: Callable[[SlideFiles, str], Header],
 ) -> SlideSource:
     content, header, mpp, problem = "", Header(width_px=0, height_px=0, mpp_xy=None), None, None
     try:
@@ -88,7 +96,7 @@ def _survey_one(
                 content, header = known
             else:
                 content = _slide_content(files)
-                header = _tiff_header(files.main, str(path)) or _probed_header(files, str(path), idle)
+                header = read_header(files, str(path))
                 headers.note(str(path), files.stamp, content, header)
         if header.width_px * header.height_px > MAX_GIGAPIXELS * 1e9:
             raise SlideError(
@@ -134,15 +142,9 @@ def _sampled_hash(path: UPath, size: int) -> str:
 
 
 def _tiff_header(path: UPath, name: str) -> Header | None:
-    """Return None where only OpenSlide can tell."""
     options: dict[str, Any] = {} if is_local(path) else {"block_size": _REMOTE_HEADER_BLOCK_BYTES}
     with path.open("rb", **options) as file:
-        if not is_tiff(file):
-            return None
-        with failing_as_slide(name, "the file is truncated or its header is damaged"), TiffFile(file) as tiff:
-            if tiff.is_ndpi:
-                return ndpi_header(tiff)
-            return None if needs_vendor_reader(tiff) else read_layout(tiff, name).header
+        return tiff_header(file, name)
 
 
 def _probed_header(files: SlideFiles, name: str, idle: queue.Queue[HeaderProbe]) -> Header:

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 from tifffile import PHOTOMETRIC, RESUNIT, TiffFile, TiffPage, TiffPages
 
 from wisemae_ray.errors import SlideError
-from wisemae_ray.slides.pyramid import Header, whole_factor
+from wisemae_ray.slides.pyramid import Header, failing_as_slide, whole_factor
 
 _SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MAX_PAGES = 64  # Further pages are focal planes.
@@ -84,9 +84,15 @@ def level_factor(base: tuple[int, int], size: tuple[int, int], tile: tuple[int, 
     return unpadded if unpadded in expected else None
 
 
-def ndpi_header(tiff: TiffFile) -> Header:
-    base = tiff.pages.first
-    return Header(width_px=base.imagewidth, height_px=base.imagelength, mpp_xy=_tag_mpp(tiff, base))
+def tiff_header(file: IO[bytes], name: str) -> Header | None:
+    """Return None where only OpenSlide can tell."""
+    if not is_tiff(file):
+        return None
+    with failing_as_slide(name, "the file is truncated or its header is damaged"), TiffFile(file) as tiff:
+        if tiff.is_ndpi:
+            base = tiff.pages.first
+            return Header(width_px=base.imagewidth, height_px=base.imagelength, mpp_xy=_tag_mpp(tiff, base))
+        return None if needs_vendor_reader(tiff) else read_layout(tiff, name).header
 
 
 def _is_colour(page: TiffPage) -> bool:

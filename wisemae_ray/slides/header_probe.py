@@ -1,4 +1,4 @@
-"""Read headers with OpenSlide in a child process, since a damaged file can crash or hang a native library."""
+"""Read headers in a child process: a damaged file can crash or hang OpenSlide, and tifffile holds the GIL."""
 
 import dataclasses
 import json
@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 
 from wisemae_ray.errors import SlideError
-from wisemae_ray.slides.pyramid import Header
+from wisemae_ray.slides.pyramid import Header, failing_as_slide
+from wisemae_ray.slides.tiff_layout import tiff_header
 
 TIMEOUT_S = 120.0
 # The child must find this package wherever the parent found it.
-_CHILD = "import sys; sys.path[:] = sys.argv[1:]; from wisemae_ray.slides.openslide_probe import serve; serve()"
+_CHILD = "import sys; sys.path[:] = sys.argv[1:]; from wisemae_ray.slides.header_probe import serve; serve()"
 
 
 class HeaderProbe:
@@ -36,7 +37,7 @@ class HeaderProbe:
         if not line:
             self.close()
             how = "crashed" if answered else f"hung for {TIMEOUT_S:g} s"
-            raise SlideError(f"{name}: OpenSlide {how} on the file's header. Copy the slide again, or leave it out.")
+            raise SlideError(f"{name}: the reader {how} on the file's header. Copy the slide again, or leave it out.")
         answer = json.loads(line)
         if isinstance(answer, str):
             raise SlideError(answer)
@@ -50,12 +51,19 @@ class HeaderProbe:
 
 
 def serve() -> None:
-    from wisemae_ray.slides.openslide_reader import open_with_openslide, openslide_header
-
     for line in sys.stdin:
         path, name = json.loads(line)
         try:
-            with open_with_openslide(Path(path), name) as slide:
-                print(json.dumps(dataclasses.astuple(openslide_header(slide))), flush=True)
+            print(json.dumps(dataclasses.astuple(_header(Path(path), name))), flush=True)
         except SlideError as error:
             print(json.dumps(str(error)), flush=True)
+
+
+def _header(path: Path, name: str) -> Header:
+    with failing_as_slide(name, "the file cannot be read"), path.open("rb") as file:
+        if header := tiff_header(file, name):
+            return header
+    from wisemae_ray.slides.openslide_reader import open_with_openslide, openslide_header
+
+    with open_with_openslide(path, name) as slide:
+        return openslide_header(slide)
