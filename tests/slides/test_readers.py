@@ -1,5 +1,7 @@
 import dataclasses
 import importlib.util
+import io
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -8,10 +10,12 @@ import numpy as np
 import openslide
 import pytest
 import tifffile
+from PIL import Image
 
-from tests.drawn_slides import LAYOUTS, Layout, glass, source_of, tissue, write_slide
+from tests.drawn_slides import LAYOUTS, Layout, glass, source_of, tissue, write_repeated_slide, write_slide
 from tests.slides.reading import distance, square_of, squares
 from wisemae_ray.errors import SlideError
+from wisemae_ray.slides.cucim_reader import suits_gpu
 from wisemae_ray.slides.opening import open_slide
 from wisemae_ray.slides.openslide_reader import openslide_levels
 from wisemae_ray.slides.pyramid import Slide
@@ -74,6 +78,65 @@ def test_a_damaged_tile_is_an_error_and_never_filler(tmp_path, layout, reader, s
 
     with pytest.raises(SlideError, match=rf"{path.name}: the stored tile at x=0, y=(240|256) is damaged"):
         square_of(path, (0, 0), 600, reader=reader)
+
+
+def test_damage_is_found_in_the_largest_jpeg_2000_tile_too(tmp_path):
+    path = write_slide(tmp_path / "slide.svs", IMAGE[:512, :512], "aperio-j2k")
+    with tifffile.TiffFile(path) as tiff, path.open("r+b") as file:
+        size, offset = max(zip(tiff.pages.first.databytecounts, tiff.pages.first.dataoffsets, strict=True))
+        file.seek(offset + size // 3)
+        file.write(bytes(size // 3))
+
+    with pytest.raises(SlideError, match="is damaged"):
+        square_of(path, (0, 0), 512)
+
+
+@pytest.mark.parametrize("compression", ["jpeg", "jpeg2000"])
+@pytest.mark.parametrize("stored", ["in planes", "with alpha"])
+def test_damage_is_found_in_planes_and_in_tiles_with_alpha(tmp_path, compression, stored):
+    path, image = tmp_path / "slide.tif", IMAGE[:256, :512]
+    options = {"tile": (256, 256), "photometric": "rgb", "compression": compression}
+    if stored == "in planes":
+        tifffile.imwrite(path, image.transpose(2, 0, 1), planarconfig="separate", **options)
+    else:
+        four_plain_samples = partial(imagecodecs.jpeg8_encode, colorspace="CMYK", outcolorspace="CMYK")
+        encode = four_plain_samples if compression == "jpeg" else imagecodecs.jpeg2k_encode
+        tiles = (encode(cv2.cvtColor(half, cv2.COLOR_RGB2RGBA)) for half in np.hsplit(image, 2))
+        options["compressionargs"] = {"outcolorspace": "RGB"} if compression == "jpeg" else None
+        tifffile.imwrite(path, tiles, shape=(256, 512, 4), dtype="u1", extrasamples=["unassalpha"], **options)
+    assert distance(square_of(path, (128, 0), 256), image[:, 128:384]) < 4
+    with tifffile.TiffFile(path) as tiff, path.open("r+b") as file:
+        size, offset = tiff.pages.first.databytecounts[1], tiff.pages.first.dataoffsets[1]
+        file.seek(offset + size // 2)
+        file.write(bytes(size - size // 2))
+
+    with pytest.raises(SlideError, match="x=256, y=0 is damaged"):
+        square_of(path, (128, 0), 256)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"no_jp2": False}, {"tile_size": (128, 128)}, {"quality_layers": [1] * 20}, {"precinct_size": (32, 32)}],
+    ids=["in a JP2 box", "several parts", "many layers", "precincts"],
+)
+def test_sound_jpeg_2000_of_any_structure_is_not_called_damaged(tmp_path, options):
+    def encode(tile):
+        Image.fromarray(tile).save(stream := io.BytesIO(), "JPEG2000", **{"no_jp2": True} | options)
+        return stream.getvalue()
+
+    image = np.hstack([IMAGE[:256, :256], glass(256, 256)])
+    path = write_slide(tmp_path / "slide.svs", image, Layout(encode, 33005, "rgb", factors=(1,), aperio=True))
+
+    assert distance(square_of(path, (128, 0), 256), image[:, 128:384]) < 1
+
+
+def test_cucim_decodes_on_the_gpu_only_tiles_that_are_stored_in_order(tmp_path):
+    in_order = write_slide(tmp_path / "a.tif", IMAGE[:512, :512], "one-level")
+    repeated = write_repeated_slide(tmp_path / "b.tif", IMAGE[:512, :512], "one-level", 1024)
+
+    with tifffile.TiffFile(in_order) as first, tifffile.TiffFile(repeated) as second:
+        assert suits_gpu(first.pages.first)
+        assert not suits_gpu(second.pages.first)
 
 
 def test_jpeg_2000_with_subsampled_chroma_is_converted_once(tmp_path):

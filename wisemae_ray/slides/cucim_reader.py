@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tifffile import COMPRESSION
+from tifffile import COMPRESSION, TiffPage
 
 from wisemae_ray.errors import SlideError
 from wisemae_ray.slides.pyramid import Level, failing_as_slide
@@ -35,6 +35,11 @@ def cucim_levels(path: Path, stored: list[StoredTiles], name: str, device: str, 
     ]
 
 
+def suits_gpu(page: TiffPage) -> bool:
+    """Of the GPU decoders only nvJPEG comes with cuCIM, and it gets just the bytes from the first tile to the last."""
+    return page.compression == COMPRESSION.JPEG and bool((np.diff(page.dataoffsets) > 0).all())
+
+
 def _read_batch(
     image: Any, locations: list[tuple[int, int]], size: tuple[int, int], level: int, device: str
 ) -> np.ndarray:
@@ -51,8 +56,7 @@ def _read_batch(
 def _level(image: Any, index: int, tiles: StoredTiles, name: str, device: str) -> Level:
     downsample = image.resolutions["level_downsamples"][index]
     size = (tiles.width_px, tiles.height_px)
-    # Of the GPU decoders only nvJPEG comes with cuCIM.
-    device = device if tiles.page.compression == COMPRESSION.JPEG else "cpu"
+    device = device if suits_gpu(tiles.page) else "cpu"
 
     def at_level_0(position: int) -> int:
         """cuCIM divides by its own inexact factor and rounds down, so aim inside the pixel."""
