@@ -108,6 +108,13 @@ def test_a_20x_slide_covers_the_same_microns(source, tmp_path):
         assert cv2.PSNR(tile.image, IMAGE[2 * tile.y :, 2 * tile.x :][:224, :224]) > 30
 
 
+def test_a_scale_that_would_make_tiles_a_blur_is_refused(tmp_path):
+    coarse = source_of(write_slide(tmp_path / "a.tif", IMAGE[:1200, :1200], mpp=25400 / 2400))
+
+    with pytest.raises(SlideError, match=r"a\.tif: at 10\.58.* mpp column.*tiles\.mpp"):
+        tiled(coarse, tmp_path)
+
+
 def test_center_and_the_cap(source, tmp_path):
     regions, central = tiled(source, tmp_path, children="center")
     capped_regions, capped = tiled(source, tmp_path, keep=1, max_per_slide=20)

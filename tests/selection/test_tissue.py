@@ -11,6 +11,7 @@ from wisemae_ray.selection.tissue import find_tissue
 
 TISSUE = np.tile(cv2.resize(tissue(2048, 2048), (128, 128), interpolation=cv2.INTER_AREA), (3, 3, 1))
 PENS = {"blue": (30, 60, 160), "green": (30, 140, 70), "black": (20, 20, 20), "red": (200, 30, 40)}
+RARER_PENS = {"purple": (110, 40, 160), "orange": (240, 130, 30), "brown": (110, 70, 40)}
 
 
 def mask_of(picture, **options):
@@ -124,3 +125,39 @@ def test_ink_on_real_tissue(real_data, pen):
     assert not expected.artefact.any()
     assert mask.artefact[stroke].mean() > 0.99
     assert mask.tissue.sum() > expected.tissue.sum() - 1.6 * stroke.sum()
+
+
+@pytest.mark.parametrize("pen", PENS | RARER_PENS)
+def test_a_see_through_ring_that_never_leaves_real_tissue_is_left_out(real_data, pen):
+    clean = tifffile.imread(real_data / "slides" / "pancreas-40x.tif", key=2)
+    ring = cv2.circle(np.zeros(clean.shape[:2], np.uint8), (300, 620), 130, 255, 30, cv2.LINE_AA)
+
+    mask = mask_of(clean * (np.array((PENS | RARER_PENS)[pen]) / 255) ** (ring[..., None] / 255))
+
+    assert mask.artefact[halved(ring) > 127].mean() > 0.99
+    assert np.count_nonzero(mask.artefact) < 1.6 * np.count_nonzero(halved(ring))
+
+
+def test_a_stroke_is_known_by_its_shape_and_a_pool_or_a_needle_core_of_its_colour_is_tissue():
+    def vivid_where(shape):
+        picture = on_glass(TISSUE)
+        picture[20:80, 64:448] = TISSUE[:60]
+        return mask_of(np.where(shape[..., None] > 0, picture * (0.5, 0.25, 0.85), picture))
+
+    ring = cv2.circle(np.zeros((512, 512)), (256, 320), 120, 1, 24)
+    pool = cv2.circle(np.zeros((512, 512)), (256, 320), 120, 1, -1)
+    core = cv2.rectangle(np.zeros((512, 512)), (64, 20), (447, 79), 1, -1)
+
+    assert vivid_where(ring).artefact[halved(ring) > 0.5].mean() > 0.99
+    assert vivid_where(pool).tissue[halved(pool) > 0.5].mean() > 0.97
+    assert vivid_where(core).tissue[halved(core) > 0.5].mean() > 0.9
+
+
+def test_darkly_stained_nuclei_are_not_black_ink(real_data):
+    skin = tifffile.imread(real_data / "slides" / "CMU-1-Small-Region.svs")
+    usual = cv2.resize(skin, None, fx=1 / 8, fy=1 / 8, interpolation=cv2.INTER_AREA)
+
+    mask = mask_of(245 * (usual / 245) ** 1.4)
+
+    assert mask.tissue.sum() > 0.98 * mask_of(usual).tissue.sum()
+    assert mask.artefact.sum() < 0.02 * mask.tissue.sum()

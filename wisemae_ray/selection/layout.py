@@ -19,6 +19,7 @@ from wisemae_ray.slides.storage import Heartbeat
 from wisemae_ray.slides.survey import SlideSource
 
 MAX_TILES = 6_000_000  # On a slide's grid, glass included.
+MAX_ENLARGEMENT = 10  # Beyond it a tile is a blur, and the resolution is more likely a printer's or a typing error.
 _LEAST_STAINED = 0.1  # A tile inside a filled gap may still be blank.
 _SUBPIXEL_BITS = 4
 
@@ -76,6 +77,12 @@ def find_layout(
     """Mask the slide. If it has no coarser level than the one to score, `score` is given every region on the way."""
     assert source.mpp  # A slide without one has a problem, and does not open.
     geometry = Geometry.of(source.mpp, settings)
+    if geometry.tile_px * MAX_ENLARGEMENT < settings.size:
+        raise SlideError(
+            f"{slide.name}: at {source.mpp:g} microns per pixel its tiles would be enlarged more than "
+            f"{MAX_ENLARGEMENT} times. If that resolution is wrong, give the scanner's in the label table's mpp "
+            "column. If it is right, raise tiles.mpp."
+        )
     tiles = (slide.width_px // geometry.tile_px) * (slide.height_px // geometry.tile_px)
     if tiles > MAX_TILES:
         raise SlideError(

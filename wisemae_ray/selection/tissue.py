@@ -20,6 +20,7 @@ _LEAST_TEXTURE = 15
 _SMOOTH_INK_TEXTURE = 25
 _LARGEST_GAP_PX = 600  # A gap in tissue up to this area, 200 microns across, is a fat cell or an air space.
 _SMALLEST_PIECE_PX = 100  # 80 microns across; anything smaller is debris.
+_SHORTEST_STROKE_PX = 100  # 0.8 mm.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +82,8 @@ def _artefacts(balanced: np.ndarray, texture: np.ndarray, structured: np.ndarray
         """Hue in degrees; the least and the most saturation, and the most value, of 255."""
         return _ones(cv2.inRange(hsv, (hue[0] // 2, vivid, 0), (hue[1] // 2, dull, dark)) > 0)
 
-    black = _clustered(having(dark=45) | having(dull=60, dark=90))
+    overstained = having(hue=(256, 344), vivid=120)  # Crowded nuclei can be as dark as ink, but keep their colour.
+    black = _clustered(having(dark=20) | (having(dark=45) & (1 - overstained)) | having(dull=60, dark=90))
     if not exclude_ink:
         return cv2.dilate(black, _square(5))
     grey = _thick(having(dull=35, dark=150) | having(dull=115, dark=100))
@@ -99,12 +101,40 @@ def _artefacts(balanced: np.ndarray, texture: np.ndarray, structured: np.ndarray
         return colour & int(np.count_nonzero(colour & structured) <= np.count_nonzero(structured) / 2)
 
     sure |= unless_prevailing(unlike_stain)
-    # Blood and haematoxylin can match a pen over tissue, but a stroke is plainly ink somewhere along its length.
+    # Blood, pigment and haematoxylin can match a pen over tissue, but a stroke is plainly ink somewhere along its
+    # length, or has a stroke's shape.
     red = _thick(having(hue=(330, 360), vivid=110) | having(hue=(0, 20), vivid=110), 3)
     blue = _thick(having(hue=(70, 256), vivid=60, dark=210) | having(hue=(70, 240), vivid=60), 3)
-    for doubtful in (red, blue):
-        sure |= _pieces_mostly(unless_prevailing(doubtful), sure, 0.05)
+    brown = _thick(having(hue=(0, 70), vivid=60) | having(hue=(346, 360), vivid=90, dark=150), 3)
+    purple = _thick(having(hue=(246, 290), vivid=130), 3)
+    dusky = _thick(having(dull=85, dark=150), 3)
+    for colour, share in ((red, 0.05), (blue, 0.05), (brown, 0.15), (purple, 0.15), (dusky, 0.15)):
+        if colour.any():
+            doubtful = unless_prevailing(colour)
+            sure |= _pieces_mostly(doubtful, sure, share) | _strokes(doubtful, structured)
     return cv2.dilate(sure, _square(5))
+
+
+def _strokes(pieces: np.ndarray, tissue: np.ndarray) -> np.ndarray:
+    """Keep the pieces that are long, evenly wide and surrounded by tissue, which a needle core or a lining is not."""
+    pieces = cv2.morphologyEx(pieces, cv2.MORPH_CLOSE, _square(3))
+    strokes: np.ndarray = np.zeros_like(pieces)
+    for outline in cv2.findContours(_thick(pieces), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]:
+        x, y, width, height = cv2.boundingRect(outline)
+        if max(width, height) < _SHORTEST_STROKE_PX:
+            continue
+        box = np.s_[max(0, y - 4) : y + height + 4, max(0, x - 4) : x + width + 4]
+        piece: np.ndarray = np.zeros_like(pieces[box])
+        cv2.fillPoly(piece, [outline], 1, offset=(-box[1].start, -box[0].start))
+        piece &= pieces[box]
+        depth = cv2.distanceTransform(np.pad(piece, 1), cv2.DIST_L2, 5)
+        area, half_width, edge = np.count_nonzero(depth), depth.max(), np.count_nonzero((depth > 0) & (depth < 1.2))
+        # A band's area is its edge times half its width. That of a disc is half as much, and of a ragged shape less.
+        even = area > 0.7 * edge * half_width and edge > 20 * half_width
+        rim = (cv2.dilate(piece, _square(9)) - piece).view(bool)
+        if even and tissue[box][rim].mean() > 0.8:
+            strokes[box] |= piece
+    return strokes
 
 
 def _pieces_mostly(pieces: np.ndarray, marked: np.ndarray, share: float) -> np.ndarray:
