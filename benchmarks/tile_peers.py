@@ -74,7 +74,7 @@ def batched_decoding_rate(path: str, device: str) -> float:
 
     image = CuImage(path)
     side = image.resolutions["level_tile_sizes"][0][0]
-    locations = [(x * side, y * side) for y in range(16, 32) for x in range(32)]
+    locations = [(x * side, y * side) for y in range(8, 16) for x in range(32)]
     for _ in range(2):  # The first pass warms the decoder up.
         start = time.perf_counter()
         for _ in image.read_region(locations, (side, side), 0, num_workers=1, batch_size=128, device=device):

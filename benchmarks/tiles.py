@@ -21,7 +21,7 @@ import tifffile
 
 from benchmarks import tile_peers
 from benchmarks.figures import Figure, main
-from tests.drawn_slides import LAYOUTS, glass, source_of, tissue, write_repeated_slide
+from tests.drawn_slides import LAYOUTS, glass, source_of, tissue, write_repeated_slide, write_slide
 from wisemae_ray.config.tiles import TileSettings
 from wisemae_ray.errors import SlideError
 from wisemae_ray.selection.bags import open_bag
@@ -30,7 +30,7 @@ from wisemae_ray.slides.survey import SlideSource, survey
 from wisemae_ray.workspace.files import as_path
 
 CORES = len(os.sched_getaffinity(0))
-CUCIM_TIMEOUT_S = 25
+GPU_DEADLINE_S = 33  # A cuCIM row that is not done so long after the start is given up.
 SETTINGS = TileSettings()
 KINDS = {"generic": ("YCbCr JPEG", 2.0), "aperio-jpeg": ("Aperio JPEG", 2.0), "aperio-j2k": ("JPEG 2000", 1.5)}
 
@@ -54,14 +54,17 @@ def measure(device: str, quick: bool) -> list[Figure]:
         return figures + at_scale(make_slide(folder, "generic", 9_003 if quick else 100_000, quick), folder, quick)
 
 
-def make_slide(folder: Path, layout: str, side_px: int, short_period: bool) -> SlideSource:
-    period_px = LAYOUTS[layout].tile_px * (16 if short_period else 32)
+def pixels(side_px: int) -> np.ndarray:
     if data := os.environ.get("WISEMAE_TEST_DATA"):
         pancreas = tifffile.imread(Path(data, "slides", "pancreas-40x.tif"), key=0)
-        image = pancreas[1024 : 1024 + period_px, 1024 : 1024 + period_px]
-    else:
-        image = glass(period_px, period_px)
-        image[period_px // 4 :] = tissue(period_px - period_px // 4, period_px)
+        return pancreas[1024 : 1024 + side_px, 1024 : 1024 + side_px]
+    image = glass(side_px, side_px)
+    image[side_px // 4 :] = tissue(side_px - side_px // 4, side_px)
+    return image
+
+
+def make_slide(folder: Path, layout: str, side_px: int, short_period: bool) -> SlideSource:
+    image = pixels(LAYOUTS[layout].tile_px * (16 if short_period else 32))
     suffix = ".svs" if LAYOUTS[layout].aperio else ".tif"
     return source_of(write_repeated_slide(folder / f"{layout}-{side_px}{suffix}", image, layout, side_px))
 
@@ -174,40 +177,50 @@ def at_scale(source: SlideSource, folder: Path, quick: bool) -> list[Figure]:
     ]
 
 
-def warm_rate(source: SlideSource, folder: Path, device: str, threads: int, reader: str = "auto") -> float:
-    warm_up = replace(SETTINGS, reader=reader, score_mpp=4.0, max_per_slide=1)
-    tile_slide(source, warm_up, as_path(folder), seed=0, device=device, threads=threads)
+def tile_rate(source: SlideSource, folder: Path, device: str, threads: int, reader: str = "auto") -> float:
     start = time.perf_counter()
     return ours(source, folder, device, threads, reader) / (time.perf_counter() - start)
 
 
 def on_gpu(folder: Path, device: str, quick: bool) -> list[Figure]:
-    """Our paths through `device`, beside our CPU path."""
-    large, usual, small = (
-        make_slide(folder, "generic", 9_003 if quick else side, True) for side in (60_003, 22_403, 9_004)
-    )
-    on_cpu = warm_rate(large, folder, "cpu", CORES)
-    fewer = {threads: warm_rate(usual, folder, "cpu", threads) for threads in (1, 2, 4, 8) if threads < CORES}
-    scaling = "by threads, on a smaller slide: " + ", ".join(f"{n}: {rate:,.0f}" for n, rate in fewer.items())
-    beside_cpu = partial(Figure, unit="tiles/s", peer=on_cpu, peer_name=f"our CPU path, {CORES} cores")
-    figures = [beside_cpu(name="tiles, CuPy energy", ours=warm_rate(large, folder, device, CORES), note=scaling)]
-    if not importlib.util.find_spec("cucim"):
-        return figures
-    runs = {
-        "tiles, cuCIM decoding and CuPy energy": partial(warm_rate, small, folder, device, CORES, "cucim"),
-        "cuCIM's batched decoding alone, stored tiles": partial(
-            tile_peers.batched_decoding_rate, str(small.path), device
-        ),
-    }
-    # In a child, since cuCIM crashes where its GPU libraries do not fit.
+    """Our paths through `device`, beside our CPU path on the same slide."""
+    deadline = time.monotonic() + GPU_DEADLINE_S
+    # cuCIM runs in a child, since it crashes or hangs where its GPU libraries do not fit.
     with multiprocessing.get_context("spawn").Pool(1) as child:
-        for name, run in runs.items():
-            goal = 3 if name.startswith("tiles") else None
+        image = pixels(4096)
+        tiny = source_of(write_slide(folder / "tiny.tif", image[2048:, 2048:]))
+        has_cucim = importlib.util.find_spec("cucim") is not None
+        if has_cucim:
+            child.apply_async(ours, (tiny, folder / "child", device, 1, "cucim"))  # Warms up while we do.
+        # On the GPU cuCIM needs each stored tile to lie after the one before, as those of a repeated slide do not.
+        small = source_of(write_slide(folder / "small.tif", np.tile(image, (1 if quick else 2, 2, 1))))
+        large, usual = (
+            source_of(write_repeated_slide(folder / f"{side}.tif", image, "generic", 9_003 if quick else side))
+            for side in (45_003, 22_403)
+        )
+        for where in ("cpu", device):
+            ours(small, folder, where)
+
+        fewer = {threads: tile_rate(usual, folder, "cpu", threads) for threads in (1, 2, 4, 8) if threads < CORES}
+        scaling = "by threads, on a smaller slide: " + ", ".join(f"{n}: {rate:,.0f}" for n, rate in fewer.items())
+        beside_cpu = partial(Figure, unit="tiles/s", peer_name=f"our CPU path, {CORES} cores")
+        on_cpu, with_cupy = (tile_rate(large, folder, where, CORES) for where in ("cpu", device))
+        figures = [beside_cpu(name="tiles, CuPy energy", ours=with_cupy, peer=on_cpu, note=scaling)]
+        if not has_cucim:
+            return figures
+        whole_job = beside_cpu(
+            name="tiles, cuCIM decoding and CuPy energy", ours=0, peer=tile_rate(small, folder, "cpu", CORES), goal=3
+        )
+        decoding = Figure(name="cuCIM's batched decoding alone", unit="stored tiles/s", ours=0)
+        for figure, run in (
+            (whole_job, partial(tile_rate, small, folder / "child", device, CORES, "cucim")),
+            (decoding, partial(tile_peers.batched_decoding_rate, str(small.path), device)),
+        ):
             try:
-                figures.append(beside_cpu(name=name, ours=child.apply_async(run).get(CUCIM_TIMEOUT_S), goal=goal))
+                figures.append(replace(figure, ours=child.apply_async(run).get(deadline - time.monotonic())))
             except (multiprocessing.TimeoutError, RuntimeError, SlideError) as error:
-                return [*figures, beside_cpu(name=name, ours=0, goal=goal, note=f"crashed, hung or failed: {error!r}")]
-    return figures
+                figures.append(replace(figure, note=f"not measured: it crashed, failed or ran out of time ({error!r})"))
+        return figures
 
 
 if __name__ == "__main__":

@@ -41,10 +41,10 @@ def energies_by_kernel(batch: np.ndarray, wavelet: str) -> np.ndarray:
     planes = np.zeros((height, -(-2 * half // 16) * 16), np.float32)
     lines = np.zeros((6, planes.shape[1]), np.float32)
     energies = np.zeros((count, 3))
-    for image, energy in zip(np.require(pixels, requirements=["C", "W"]), energies, strict=True):
-        lines.fill(0)
-        _split_columns(image, width, tables.columns, tables.left, half, lines[5], planes)
-        _add_band_energies(planes, tables.filters, tables.rows, tables.weights, lines, energy)
+    pixels = np.require(pixels, requirements=["C", "W"])
+    _score(
+        pixels, width, tables.columns, tables.left, tables.filters, tables.rows, tables.weights, planes, lines, energies
+    )
     return energies
 
 
@@ -66,6 +66,26 @@ def _tables(wavelet: str, height: int, width: int) -> _Tables:
         left=border,
         weights=np.pad(np.ones(across, np.float32), (0, -across % LANES)),
     )
+
+
+@_compile
+def _score(
+    pixels: np.ndarray,
+    width: int,
+    columns: np.ndarray,
+    left: int,
+    filters: np.ndarray,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    planes: np.ndarray,
+    lines: np.ndarray,
+    energies: np.ndarray,
+) -> None:
+    """A whole batch at a call, so that a thread queues for the GIL only once."""
+    for index in range(len(pixels)):
+        lines.fill(0)
+        _split_columns(pixels[index], width, columns, left, len(weights) + filters.shape[1] // 2, lines[5], planes)
+        _add_band_energies(planes, filters, rows, weights, lines, energies[index])
 
 
 # Indices below are unsigned: numba's test for negative ones would keep the loops from being vectorised.
