@@ -1,22 +1,31 @@
 import shutil
+import time
+from contextlib import suppress
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
-from tests.commands import DEMO_SETTINGS, wisemae
+from tests.commands import DEMO_SETTINGS, Wisemae
 from wisemae_ray import load_config
 from wisemae_ray.cohort.synthetic import draw_cohort
 
 
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
-    """One real `wisemae demo`, with its sockets traced where strace is at hand. Tests only read it."""
-    folder = tmp_path_factory.mktemp("demo")
-    trace = folder / "sockets.log"
-    strace = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=bind,connect", "-o", str(trace)]
-    run = wisemae("demo", "--out", folder / "runs", prefix=strace if shutil.which("strace") else ())
-    assert run.returncode == 0, run.err
-    return SimpleNamespace(run=run, out=folder / "runs", trace=trace)
+    """One real `wisemae demo`, and the addresses that its sockets were seen to have. Tests only read it."""
+    out = tmp_path_factory.mktemp("demo") / "runs"
+    run = Wisemae("demo", "--out", out)
+    addresses = set()
+    while run.poll() is None:
+        for process in run.processes():
+            with suppress(psutil.Error):
+                addresses |= {
+                    end.ip for socket in process.net_connections() for end in (socket.laddr, socket.raddr) if end
+                }
+        time.sleep(1)
+    assert run.finish().returncode == 0, run.err
+    return SimpleNamespace(run=run, out=out, addresses=addresses)
 
 
 @pytest.fixture

@@ -1,10 +1,15 @@
 import re
+import shutil
 
 import h5py
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
+
+from tests.commands import BRIEF, flags, wisemae
+
+LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
 def test_the_demo_learns_its_classes_and_says_that_they_are_drawn(demo):
@@ -58,10 +63,18 @@ def test_ray_is_started_once_says_nothing_and_is_gone_afterwards(demo):
     assert demo.run.processes() == []
 
 
-def test_every_socket_is_on_loopback(demo):
-    if not demo.trace.exists():
-        pytest.skip("needs strace")
-    addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]*)"', demo.trace.read_text())
+def test_open_sockets_are_on_loopback(demo):
+    assert demo.addresses
+    assert demo.addresses <= LOOPBACK
 
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_no_address_beyond_loopback_is_even_tried(tmp_path):
+    strace = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=bind,connect", "-o", tmp_path / "trace"]
+
+    assert wisemae("demo", "--out", tmp_path / "runs", *flags(BRIEF | {"workers": 2}), prefix=strace).returncode == 0
+
+    addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]*)"', (tmp_path / "trace").read_text())
     assert addresses
-    assert set(addresses) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert set(addresses) <= LOOPBACK
