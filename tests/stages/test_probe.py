@@ -72,11 +72,14 @@ def assert_agrees_with_timm_and_scikit_learn(images, out, monkeypatch):
         )
         for power in range(-4, 3)
     ]
-    best = min(fits, key=lambda fit: log_loss(rows.label[val], fit.predict_proba(features[val])))
+    losses = np.array([log_loss(rows.label[val], fit.predict_proba(features[val])) for fit in fits])
+    best = fits[losses.argmin()]
     ours = (
         read_table(result / "predictions.csv").query("model == 'probe'").set_index("slide_id").loc[rows.slide_id[test]]
     )
-    assert np.abs(ours.filter(like="prob_").to_numpy() - best.predict_proba(features[test])).mean() < 0.03
+    gaps = [np.abs(ours.filter(like="prob_").to_numpy() - fit.predict_proba(features[test])).mean() for fit in fits]
+    # Rounding to 16 bits may tip a near tie between two strengths.
+    assert min(np.compress(losses < losses.min() + 0.02, gaps)) < 0.02
     assert on_test(result, "accuracy").probe == pytest.approx(
         best.score(features[test], rows.label[test]), abs=1.01 / test.sum() + 0.005
     )

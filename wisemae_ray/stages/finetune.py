@@ -9,7 +9,6 @@ import pandas as pd
 from upath import UPath
 
 from wisemae_ray.config.root import Config
-from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.metrics import write_scores
 from wisemae_ray.stages.encoder_trial import EncoderTrial, FoldInputs, judge_encoders
 from wisemae_ray.stages.pipeline import prepare_encoders
@@ -31,8 +30,6 @@ def finetune_all(studies: Sequence[Study]) -> list[UPath | Exception]:
 
 def _plan(study: Study) -> EncoderTrial:
     config = study.config
-    if config.features:
-        raise InputError("Fine-tuning needs pixels, and --features has none. Give --slides or --tile_folder.")
     settings = decisive(config.finetune)
     if config.tile_folder:
         del settings["tiles_per_slide"], settings["bag_size"]

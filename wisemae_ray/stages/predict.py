@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,8 @@ ALGORITHM_VERSION = 1
 def predict_slides(config: Config) -> tuple[UPath, dict[str, str]]:
     """Return OUT/predictions/KEY, and the cause of each slide that failed."""
     model = _model_folder(config.model)
+    if config.features:  # They stand in for the slides, as in every other command.
+        config = replace(config, slides=None)
     cohort = load_cohort(config)
     for note in cohort.notes:
         log.warning("%s", note)
