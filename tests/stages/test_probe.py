@@ -57,7 +57,8 @@ def assert_agrees_with_timm_and_scikit_learn(images, out, monkeypatch):
     name = fetch_resnet18()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
-    result = wisemae_ray.probe(tile_folder=images, encoder=name, out=out)
+    result = wisemae_ray.probe(tile_folder=images, encoder=name, out=out, embed={"precision": "float32"})
+    by_default = wisemae_ray.probe(tile_folder=images, encoder=name, out=out)
 
     rows = pd.read_csv(result / "splits.csv", dtype=str)
     model = timm.create_model(name, pretrained=True, num_classes=0).eval()
@@ -72,15 +73,13 @@ def assert_agrees_with_timm_and_scikit_learn(images, out, monkeypatch):
         )
         for power in range(-4, 3)
     ]
-    losses = np.array([log_loss(rows.label[val], fit.predict_proba(features[val])) for fit in fits])
-    best = fits[losses.argmin()]
+    best = min(fits, key=lambda fit: log_loss(rows.label[val], fit.predict_proba(features[val])))
     ours = (
         read_table(result / "predictions.csv").query("model == 'probe'").set_index("slide_id").loc[rows.slide_id[test]]
     )
-    gaps = [np.abs(ours.filter(like="prob_").to_numpy() - fit.predict_proba(features[test])).mean() for fit in fits]
-    # Rounding to 16 bits may tip a near tie between two strengths.
-    assert min(np.compress(losses < losses.min() + 0.02, gaps)) < 0.02
-    assert on_test(result, "accuracy").probe == pytest.approx(
+    assert np.abs(ours.filter(like="prob_").to_numpy() - best.predict_proba(features[test])).mean() < 0.003
+    # By default the encoder may compute in 16 bits, which can change the call on a tile near the boundary.
+    assert on_test(by_default, "accuracy").probe == pytest.approx(
         best.score(features[test], rows.label[test]), abs=1.01 / test.sum() + 0.005
     )
 
