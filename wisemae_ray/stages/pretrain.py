@@ -90,7 +90,7 @@ def recipe_of(config: Config, tiles_key: str) -> dict[str, Any]:
 
 def lineage_of(config: Config, tiles_key: str, fold: int) -> str:
     """Return what stays the same when only the cohort changes."""
-    return digest([recipe_of(config, tiles_key), config.split, fold])
+    return digest([recipe_of(config, tiles_key), config.split, fold, bool(config.pretrain.slides)])
 
 
 def check_cost(config: Config, tiles: int, encoders: int = 1) -> None:
