@@ -8,7 +8,7 @@ pretrain:
   decoder_width: 64
   batch_size: 32
   lr: 2e-3
-  max_steps: 2000
+  max_steps: 1500
 finetune:
   epochs: 10
   batch_size: 64
