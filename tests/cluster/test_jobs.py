@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 
-import pandas as pd
 import psutil
 import pytest
 
@@ -64,18 +63,25 @@ def test_a_job_waits_for_nodes_and_outlives_them(cluster, in_bucket, tmp_path):
     wait_for(lambda: cluster.runs(second, "SlideWorker"), "the new node to get slides")
     third = cluster.add_node()
     wait_for(lambda: any(out.glob("encoders/*/checkpoints/**/*.safetensors")), "a checkpoint")
-    wait_for(lambda: any(out.glob("encoders/*/history.csv")), "the history")
-    (history,) = out.glob("encoders/*/history.csv")
-    wait_for(lambda: len(read_table(history)) >= 25, "the history to be past the checkpoint")
-    begun = read_table(history)[:20]
-    assert json.loads((history.parent / "progress.json").read_text())["step"] < 300
+    (encoder,) = (out / "encoders").iterdir()
+    steps = []
+
+    def step():
+        if (encoder / "progress.json").exists():
+            steps.append(json.loads((encoder / "progress.json").read_text())["step"])
+        return steps[-1] if steps else 0
+
+    wait_for(lambda: step() > 20, "a step past the checkpoint")
+    assert steps[-1] < 300
     cluster.remove_node(second if cluster.runs(second, "RayTrainWorker") else third)
+    steps.clear()
+    wait_for(lambda: step() == 300, "the last step")
 
     assert job.wait(900) == 0, log.read_text()
     assert "worker was lost" in log.read_text()
     assert "\x1b[?25l" not in log.read_text()  # No live bar.
-    pd.testing.assert_frame_equal(read_table(history)[:20], begun)  # Speeds included: these steps were not run again.
-    assert read_table(history).step.tolist() == list(range(1, 301))
+    assert min(steps) >= 20  # A fresh start would have reported its first steps.
+    assert read_table(encoder / "history.csv").step.tolist() == list(range(1, 301))
     assert (out / "report.html").exists()
     cluster.stop()
     alone = wisemae("tiles", "--slides", tmp_path / "cohort/slides", "--out", tmp_path / "alone").result

@@ -143,11 +143,11 @@ def _workers_and_cores(config: Config, pretraining: Pretraining, hardware: Hardw
     batch = batch_size(pretraining.job.settings, pretraining.tiles)
     if hardware.device == "cuda":
         wanted = config.workers or max(1, batch // _FEWEST_TILES_FOR_A_GPU)
-        workers = min(wanted, hardware.gpus // at_once) if hardware.embedded else wanted
         cpus = hardware.node_cpus // hardware.node_gpus
     else:
-        workers = min(config.workers or hardware.nodes, hardware.cpus // at_once)
-        cpus = min(hardware.node_cpus, hardware.cpus // max(1, workers * at_once))
+        wanted = config.workers or hardware.nodes
+        cpus = min(hardware.node_cpus, hardware.cpus // (wanted * at_once))
+    workers = min(wanted, (hardware.gpus or hardware.cpus) // at_once) if hardware.embedded else wanted
     return max(1, min(workers, batch)), max(1, cpus)
 
 
