@@ -14,6 +14,7 @@ from wisemae_ray.pretraining.architecture import Stack
 from wisemae_ray.pretraining.checkpoints import all_finite, load_latest
 from wisemae_ray.pretraining.job import DivergedError
 from wisemae_ray.pretraining.loop import pretrain
+from wisemae_ray.pretraining.team import Team
 
 pytest.importorskip("triton")
 
@@ -65,6 +66,7 @@ def nccl_group(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NCCL_IB_DISABLE", "1")
     dist.init_process_group("nccl", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    monkeypatch.setattr(Team, "current", lambda: Team(0, 1, distributed=True))  # So that one GPU can test DDP.
     yield
     dist.destroy_process_group()
 

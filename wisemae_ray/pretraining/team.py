@@ -16,7 +16,9 @@ class Team:
 
     @classmethod
     def current(cls) -> Self:
-        return cls(dist.get_rank(), dist.get_world_size(), True) if dist.is_initialized() else cls(0, 1, False)
+        """Ray Train gives a lone worker a group too. It has nobody to exchange with, and is spared DDP."""
+        size = dist.get_world_size() if dist.is_initialized() else 1
+        return cls(dist.get_rank(), size, True) if size > 1 else cls(0, 1, False)
 
     def share(self, count: int) -> range:
         """Return this worker's part of `count` places. Parts differ by at most one."""
