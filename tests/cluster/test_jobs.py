@@ -68,7 +68,7 @@ def test_a_job_waits_for_nodes_and_outlives_them(cluster, in_bucket, tmp_path):
 
     def step():
         if (encoder / "progress.json").exists():
-            steps.append(json.loads((encoder / "progress.json").read_text())["step"])
+            steps.append(json.loads((encoder / "progress.json").read_bytes())["step"])
         return steps[-1] if steps else 0
 
     wait_for(lambda: step() > 20, "a step past the checkpoint")

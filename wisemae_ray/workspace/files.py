@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, on a local disk or an object store."""
 
+import io
 import json
 import os
 import re
@@ -129,7 +130,8 @@ def write_table(path: UPath, table: pd.DataFrame) -> None:
 
 def read_table(path: UPath) -> pd.DataFrame:
     """Read one of our own tables. IDs stay text, and only an empty cell is missing."""
-    with path.open("rb") as file, _as_damaged(path):
+    file = io.BytesIO(path.read_bytes())  # In one request, since a running stage may replace it.
+    with _as_damaged(path):
         table = pd.read_csv(file, dtype=dict.fromkeys(TEXT_COLUMNS, str), keep_default_na=False, na_values=[""])
     return _edit_text(table, _ADDED_QUOTE, "")
 
