@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 
@@ -10,7 +9,7 @@ from tests.cluster.local_cluster import LocalCluster
 from tests.commands import BRIEF, DEMO_SETTINGS, flags, wisemae
 from tests.servers import wait_until
 from wisemae_ray.cohort.synthetic import draw_cohort
-from wisemae_ray.workspace.files import as_path, read_table
+from wisemae_ray.workspace.files import as_path, read_json, read_table
 
 pytestmark = [
     pytest.mark.slow,
@@ -68,7 +67,7 @@ def test_a_job_waits_for_nodes_and_outlives_them(cluster, in_bucket, tmp_path):
 
     def step():
         if (encoder / "progress.json").exists():
-            steps.append(json.loads((encoder / "progress.json").read_bytes())["step"])
+            steps.append(read_json(encoder / "progress.json")["step"])
         return steps[-1] if steps else 0
 
     wait_for(lambda: step() > 20, "a step past the checkpoint")

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import tifffile
 
-from tests.commands import Wisemae
+from tests.commands import Wisemae, flags
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,8 @@ def tile_many(count, picture, folder):
     for number in range(count):
         os.link(picture, folder / "slides" / f"{number:05d}.tif")
     started, peak = time.monotonic(), 0
-    run = Wisemae("tiles", "--slides", folder / "slides", "--out", folder / "runs", "--tiles.size", 32)
+    geometry = {"tiles.size": 32, "tiles.mpp": 1, "tiles.score_mpp": 4}
+    run = Wisemae("tiles", "--slides", folder / "slides", "--out", folder / "runs", *flags(geometry))
     driver = psutil.Process(run.pid)
     while run.poll() is None:
         peak = max(peak, driver.memory_info().rss)
@@ -27,8 +28,8 @@ def tile_many(count, picture, folder):
 
 
 def test_thirty_thousand_slides_take_little_more_memory_than_three_thousand(drawn, tmp_path):
-    image = tifffile.imread(min(drawn["slides"].iterdir()), key=0)[768:1024, 1280:1536]
-    scale = {"resolution": (40_000, 40_000), "resolutionunit": "CENTIMETER"}
+    image = tifffile.imread(min(drawn["slides"].iterdir()), key=0)[384:1408:4, 896:1920:4]
+    scale = {"resolution": (10_000, 10_000), "resolutionunit": "CENTIMETER"}
     tifffile.imwrite(tmp_path / "one.tif", np.ascontiguousarray(image), tile=(256, 256), compression="jpeg", **scale)
 
     _, few_s, few_bytes = tile_many(3_000, tmp_path / "one.tif", tmp_path / "few")

@@ -94,6 +94,12 @@ def file_sizes(folder: UPath) -> dict[str, int]:
     return {name.removeprefix(root): info["size"] for name, info in found.items()}
 
 
+def read_bytes(path: UPath) -> bytes:
+    """Read in one request. A file that is opened on a store fails if a running stage replaces it meanwhile."""
+    content: bytes = path.fs.cat_file(path.path)
+    return content
+
+
 def write_bytes(path: UPath, content: bytes) -> None:
     with atomic_file(path) as partial:
         partial.write_bytes(content)
@@ -101,7 +107,7 @@ def write_bytes(path: UPath, content: bytes) -> None:
 
 def update_bytes(path: UPath, content: bytes) -> None:
     """Write only a change, so that a rerun with no work touches no file."""
-    if not path.exists() or path.read_bytes() != content:
+    if not path.exists() or read_bytes(path) != content:
         write_bytes(path, content)
 
 
@@ -111,7 +117,7 @@ def write_json(path: UPath, value: Any) -> None:
 
 def read_json(path: UPath) -> Any:
     with _as_damaged(path):
-        return json.loads(path.read_bytes())
+        return json.loads(read_bytes(path))
 
 
 @contextmanager
@@ -130,7 +136,7 @@ def write_table(path: UPath, table: pd.DataFrame) -> None:
 
 def read_table(path: UPath) -> pd.DataFrame:
     """Read one of our own tables. IDs stay text, and only an empty cell is missing."""
-    file = io.BytesIO(path.read_bytes())  # In one request, since a running stage may replace it.
+    file = io.BytesIO(read_bytes(path))
     with _as_damaged(path):
         table = pd.read_csv(file, dtype=dict.fromkeys(TEXT_COLUMNS, str), keep_default_na=False, na_values=[""])
     return _edit_text(table, _ADDED_QUOTE, "")

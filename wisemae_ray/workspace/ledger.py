@@ -14,7 +14,7 @@ import pandas as pd
 from upath import UPath
 
 from wisemae_ray.errors import InputError
-from wisemae_ray.workspace.files import file_sizes, read_table, write_json, write_table
+from wisemae_ray.workspace.files import file_sizes, read_bytes, read_table, write_json, write_table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +70,7 @@ def write_record(folder: UPath, record: SlideRecord) -> None:
 
 def read_record(folder: UPath, slide_id: str) -> SlideRecord | None:
     try:
-        return parse_record((folder / _record_name(slide_id)).read_bytes())
+        return parse_record(read_bytes(folder / _record_name(slide_id)))
     except FileNotFoundError:
         return None
 
