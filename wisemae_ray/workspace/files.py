@@ -96,7 +96,7 @@ def file_sizes(folder: UPath) -> dict[str, int]:
 
 def read_bytes(path: UPath) -> bytes:
     """Read in one request. A file that is opened on a store fails if a running stage replaces it meanwhile."""
-    content: bytes = path.fs.cat_file(path.path)
+    content: bytes = path.read_bytes() if is_local(path) else path.fs.cat_file(path.path)
     return content
 
 
