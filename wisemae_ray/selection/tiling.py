@@ -28,7 +28,6 @@ def tile_slide(
     seed: int,
     device: str,
     threads: int,
-    write_tiles: bool = True,
     heartbeat: Heartbeat = no_heartbeat,
 ) -> SlideOutcome:
     """Write the slide's file in regions/, shards/, thumbnails/ and previews/. With no tiles it gets no shard.
@@ -41,7 +40,7 @@ def tile_slide(
         chosen = select(slide, source, settings, seed=seed, device=device, threads=threads, heartbeat=heartbeat)
         if not len(chosen.tiles):
             shard.unlink(missing_ok=True)  # An earlier slide of this name may have had tiles.
-        elif write_tiles:
+        else:
             _extract(slide, source, chosen, settings, shard, threads, heartbeat)
     heartbeat()
     layout = chosen.layout

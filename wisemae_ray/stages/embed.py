@@ -9,7 +9,7 @@ from upath import UPath
 from wisemae_ray.config.embed import EmbedSettings
 from wisemae_ray.config.root import Config
 from wisemae_ray.config.tiles import TileSettings
-from wisemae_ray.encoders.identity import EncoderIdentity, check_encoder, identify, tile_flops
+from wisemae_ray.encoders.identity import EncoderIdentity, identify, tile_flops
 from wisemae_ray.encoders.sources import parse_spec
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.estimates import bag_tiles, refuse_days_on_cpu
@@ -77,8 +77,8 @@ def embed_slides(
     assert isinstance(work, _Embedding)
 
     def before_work(pending: list[SlideSource]) -> None:
-        check_encoder(spec)
         tiles = sum(bag_tiles(source, job.config) for source in pending)
+        # Counting loads the encoder, which also refuses one that cannot be loaded.
         refuse_days_on_cpu(config, f"Embedding about {tiles:,} tiles", tiles * tile_flops(spec))
         write_json(folder / "weights.json", work.weights)
 
