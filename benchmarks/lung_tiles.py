@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from joblib import cpu_count
 from upath import UPath
 
 from benchmarks.figures import options
@@ -32,7 +33,7 @@ from wisemae_ray.pretraining.job import PretrainJob
 from wisemae_ray.pretraining.loop import pretrain
 from wisemae_ray.workspace.files import as_path
 
-CORES = len(os.sched_getaffinity(0))
+CORES = cpu_count()
 OBJECTIVES = ("mae", "contrastive", "gcmae")
 RESNET = "resnet18.a1_in1k"
 VIT_B = PretrainSettings(batch_size=256, lr=3e-4, epochs=10_000, max_steps=3000)

@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import tifffile
+from joblib import cpu_count
 
 from benchmarks import tile_peers
 from benchmarks.figures import Figure, main
@@ -29,7 +30,7 @@ from wisemae_ray.selection.tiling import tile_slide
 from wisemae_ray.slides.survey import SlideSource, survey
 from wisemae_ray.workspace.files import as_path
 
-CORES = len(os.sched_getaffinity(0))
+CORES = cpu_count()
 GPU_DEADLINE_S = 33  # A cuCIM row that is not done so long after the start is given up.
 SETTINGS = TileSettings()
 KINDS = {"generic": ("YCbCr JPEG", 2.0), "aperio-jpeg": ("Aperio JPEG", 2.0), "aperio-j2k": ("JPEG 2000", 1.5)}

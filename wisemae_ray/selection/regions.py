@@ -1,11 +1,11 @@
 """Score a slide's regions, select some, and list the tiles under them."""
 
 import hashlib
-import os
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from joblib import cpu_count
 
 from wisemae_ray.config.tiles import TileSettings
 from wisemae_ray.selection import ranking
@@ -40,7 +40,7 @@ def select_regions(
     Returns:
         Columns x, y and size (level-0 pixels), tissue (a share), energy and selected.
     """
-    settings, threads = settings or TileSettings(), threads or os.cpu_count() or 1
+    settings, threads = settings or TileSettings(), threads or cpu_count()
     with open_slide(source, settings.reader, device=device) as slide:
         return select(slide, source, settings, seed=seed, device=device, threads=threads).regions
 

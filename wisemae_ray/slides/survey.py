@@ -3,13 +3,13 @@
 import hashlib
 import logging
 import math
-import os
 import queue
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from joblib import cpu_count
 from upath import UPath
 
 from wisemae_ray.errors import SlideError
@@ -46,7 +46,12 @@ class SlideSource:
 
 
 def survey(
-    paths: Mapping[str, UPath], mpp: Mapping[str, float], default_mpp: float | None, memory: UPath | None = None
+    paths: Mapping[str, UPath],
+    mpp: Mapping[str, float],
+    default_mpp: float | None,
+    memory: UPath | None = None,
+    *,
+    writes: bool = True,
 ) -> list[SlideSource]:
     """Read each slide's header. A bad slide gets a `problem`, and never raises.
 
@@ -55,9 +60,10 @@ def survey(
         mpp: By slide ID, resolutions that replace the stated ones. NaN is none.
         default_mpp: For slides that state no plausible resolution.
         memory: A file in which to keep the headers, so that only changed slides are opened next time.
+        writes: False to read `memory` and leave it as it is.
     """
     headers = HeaderMemory(memory)
-    probes = [HeaderProbe() for _ in range(min(4, os.cpu_count() or 1))]
+    probes = [HeaderProbe() for _ in range(min(4, cpu_count()))]
     idle: queue.LifoQueue[HeaderProbe] = queue.LifoQueue()
     for probe in probes:
         idle.put(probe)
@@ -77,7 +83,8 @@ def survey(
         pool.shutdown(cancel_futures=True)
         for probe in probes:
             probe.close()
-        headers.save()
+        if writes:
+            headers.save()
 
 
 def _survey_one(

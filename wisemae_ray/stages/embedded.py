@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from joblib import cpu_count
+
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PRIVATE = {
     # The name misleads: 0 means one machine only, and puts every port on 127.0.0.1.
@@ -32,7 +34,7 @@ def start_embedded(worker_environment: dict[str, str], **options: Any) -> None:
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
 
     import ray
-    from ray._private import ray_constants, utils
+    from ray._private import ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # In case a notebook imported Ray before the variable was set.
 
@@ -46,7 +48,7 @@ def start_embedded(worker_environment: dict[str, str], **options: Any) -> None:
         ray.init(
             address="local",
             include_dashboard=False,
-            num_cpus=min(local_cores(), int(utils.get_num_cpus())),  # Ray heeds cgroups, but not taskset or Slurm.
+            num_cpus=cpu_count(),  # Ray itself heeds cgroups, but not taskset or Slurm.
             # Workers need the real home for credentials and model caches.
             runtime_env={"env_vars": worker_environment | {"HOME": real_home}},
             **options,

@@ -2,11 +2,12 @@
 
 import math
 
+from joblib import cpu_count
+
 from wisemae_ray.config.root import Config
 from wisemae_ray.errors import InputError
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.cluster import connect, has_local_gpu, resolve_device, uses_cluster
-from wisemae_ray.stages.embedded import local_cores
 
 TISSUE_SHARE = 0.35
 SHARD_BYTES_PER_PIXEL = 19_000 / 224**2
@@ -34,7 +35,7 @@ def bag_tiles(source: SlideSource, config: Config) -> int:
 
 
 def cpu_seconds(flops: float) -> float:
-    return flops / (CORE_FLOPS * local_cores())
+    return flops / (CORE_FLOPS * cpu_count())
 
 
 def refuse_days_on_cpu(config: Config, work: str, flops: float) -> None:
@@ -43,7 +44,7 @@ def refuse_days_on_cpu(config: Config, work: str, flops: float) -> None:
         return
     if resolve_device(config) == "cuda" if uses_cluster() else has_local_gpu():
         return
-    cores = connect(config).cpus if uses_cluster() else local_cores()
+    cores = connect(config).cpus if uses_cluster() else cpu_count()
     if (days := flops / (CORE_FLOPS * cores) / _DAY_S) < 1:
         return
     raise InputError(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import product
 
 import pandas as pd
+from joblib import cpu_count
 from rich.filesize import decimal
 
 from wisemae_ray.config.root import Config
@@ -15,7 +16,6 @@ from wisemae_ray.pretraining.job import is_finished, training_flops
 from wisemae_ray.pretraining.schedule import total_steps
 from wisemae_ray.stages import estimates
 from wisemae_ray.stages.embed import bag_settings, embed_job
-from wisemae_ray.stages.embedded import local_cores
 from wisemae_ray.stages.lineage import Lineages
 from wisemae_ray.stages.pipeline import keep_earlier_encoders, plans_from_tiles
 from wisemae_ray.stages.preflight import check_studies
@@ -162,7 +162,7 @@ def _describe_work(plan: _Plan, studies: Sequence[Study]) -> Iterator[str]:
         plan.encoders,
         "pretraining",
         f"about {total(plan.encoders, 'steps_left'):,.0f} steps: {flops / estimates.GPU_FLOPS / 3600:,.2f} GPU hours "
-        f"on H100s, or {duration(estimates.cpu_seconds(flops))} on these {local_cores()} cores",
+        f"on H100s, or {duration(estimates.cpu_seconds(flops))} on these {cpu_count()} cores",
     )
     if plan.earlier_encoders:
         yield (
