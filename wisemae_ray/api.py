@@ -2,7 +2,7 @@
 
 Each takes any number of YAML files, mappings and Configs, then keywords, and the last word wins:
 
-    wisemae_ray.run("configs/cpu.yaml", slides="slides", labels="labels.csv", mil={"seeds": 5})
+    wisemae_ray.run("cpu", slides="slides", labels="labels.csv", mil={"seeds": 5})
 
 Bad input raises InputError. Slides that fail are logged, and listed in the result's manifest.csv.
 Ray stays up between calls, until the process ends or `shutdown` is called.

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ class _Parser(argparse.ArgumentParser):
                 "commands (each first does the upstream work that it lacks):",
                 *commands,
                 "\nsettings (flags win over files, and later files over earlier ones):",
+                "--config cpu is built in: a small model and a short schedule, for a machine without a GPU.",
                 describe_settings(),
                 "\nexit status: 0 done; 2 bad settings or inputs; 3 done, but some slides failed; 1 anything else\n",
             ]
@@ -74,19 +76,30 @@ def _run(arguments: Sequence[str]) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        return _run(sys.argv[1:] if arguments is None else arguments)
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return BAD_INPUT
-    except KeyboardInterrupt:
-        print("Stopped. Finished work is kept, and the same command goes on from there.", file=sys.stderr)
-        return INTERRUPTED
-    except (OSError, RuntimeError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return FAILED
+        status = _status(sys.argv[1:] if arguments is None else arguments)
     finally:
         if cluster := sys.modules.get("wisemae_ray.stages.cluster"):
             # A second Ctrl-C must not leave Ray half stopped.
             handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
             cluster.disconnect()
             signal.signal(signal.SIGINT, handler)
+    if (watchdog := sys.modules.get("wisemae_ray.stages.watchdog")) and watchdog.is_stuck():
+        os._exit(status)
+    return status
+
+
+def _status(arguments: Sequence[str]) -> int:
+    try:
+        return _run(arguments)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print("Stopped. Finished work is kept, and the same command goes on from there.", file=sys.stderr)
+        return INTERRUPTED
+    except MemoryError as error:
+        print(f"error: Memory ran out ({error}). Use fewer --workers, or smaller batches.", file=sys.stderr)
+        return FAILED
+    except (OSError, RuntimeError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return FAILED

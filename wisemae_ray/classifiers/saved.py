@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 from upath import UPath
 
 from wisemae_ray.classifiers.classifier import BagClassifier
@@ -17,6 +16,7 @@ from wisemae_ray.errors import InputError
 from wisemae_ray.workspace.features import Features
 from wisemae_ray.workspace.files import read_json
 from wisemae_ray.workspace.keys import FORMAT_VERSION
+from wisemae_ray.workspace.tensors import read_tensors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,9 +85,12 @@ def _load_fold(folder: UPath, description: dict[str, Any], fold: dict[str, Any],
         member = BagClassifier(description["model"], fold["dim"], len(description["classes"]))
         path = folder / weights_name(fold["fold"], seed)
         try:
-            member.load_state_dict(safetensors.torch.load(path.read_bytes()))
-        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-            raise InputError(f"{path} is missing or damaged. Copy the whole model folder again.") from error
+            member.load_state_dict(read_tensors(path))
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"{path} is missing or damaged. Copy the whole model folder again, "
+                "or delete the result that holds it and train again."
+            ) from error
         members.append(member.to(device))
     return SavedFold(
         encoder=str(folder / fold["encoder_folder"]) if fold["encoder_folder"] else fold["encoder_name"],

@@ -1,6 +1,5 @@
 """What every section of the settings uses to declare and check its fields."""
 
-import math
 from dataclasses import field
 from typing import TypeVar
 
@@ -9,6 +8,7 @@ from wisemae_ray.errors import InputError
 T = TypeVar("T")
 
 OPERATIONAL = "operational"
+_LARGEST = 1e15  # Far past any use, and safe in every 64-bit type.
 
 
 def operational(default: T) -> T:
@@ -21,7 +21,8 @@ def require(holds: bool, setting: str, value: object, wanted: str) -> None:
         raise InputError(f"{setting} is {value!r}, but must be {wanted}.")
 
 
-def require_between(setting: str, value: float | None, low: float, high: float = math.inf) -> None:
+def require_between(setting: str, value: float | None, low: float, high: float = _LARGEST) -> None:
     """Check an inclusive range. An unset value passes; NaN and infinity never do."""
-    wanted = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
-    require(value is None or (math.isfinite(value) and low <= value <= high), setting, value, wanted)
+    is_open = high == _LARGEST and (value or 0) <= high
+    wanted = f"at least {low:g}" if is_open else f"between {low:g} and {high:g}"
+    require(value is None or low <= value <= high, setting, value, wanted)

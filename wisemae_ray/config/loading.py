@@ -24,6 +24,9 @@ from wisemae_ray.errors import InputError
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 MAX_FILE_BYTES = 1 << 20
+MAX_VALUES = 100_000
+_MOST_NESTING = 20
+_PRESETS = {"cpu": Path(__file__).with_name("cpu.yaml")}
 _UNSET = ("", "~", "null", "none")
 
 
@@ -59,12 +62,15 @@ def settings_tree(section: type = Config) -> dict[str, Setting]:
 def load_config(*sources: ConfigSource, **settings: Any) -> Config:
     """Merge YAML files, mappings, Configs and keywords, in that order: the last word wins.
 
-    Sections are nested (`tiles={"keep": 0.1}`) or dotted (`{"tiles.keep": 0.1}`).
+    Sections are nested (`tiles={"keep": 0.1}`) or dotted (`{"tiles.keep": 0.1}`). The name "cpu" stands for the
+    built-in settings for a machine without a GPU.
     """
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for source in (*sources, settings):
         origin = f"{source}: " if isinstance(source, str | os.PathLike) else ""
+        if isinstance(source, str):
+            source = _PRESETS.get(source, source)
         tree = _read_file(Path(source)) if isinstance(source, str | os.PathLike) else source
         try:
             found = {name: _interpret(name, value) for name, value in flatten(tree)}
@@ -78,9 +84,10 @@ def load_config(*sources: ConfigSource, **settings: Any) -> Config:
         section, _, field = name.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[field] = value
     try:
-        return _validator().validate_python(nested)
+        config: Config = _validator().validate_python(nested)
     except pydantic.ValidationError as error:
         raise InputError(_explain(error.errors()[0], values, origins)) from None
+    return config
 
 
 def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -109,8 +116,9 @@ def unknown_setting(name: str) -> InputError:
 
 
 @cache
-def _validator() -> pydantic.TypeAdapter[Config]:
-    return pydantic.TypeAdapter(Config)
+def _validator(name: str = "") -> pydantic.TypeAdapter[Any]:
+    """Of one setting, or of them all."""
+    return pydantic.TypeAdapter(settings_tree()[name].hint if name else Config)
 
 
 def _interpret(name: str, value: Any) -> Any:
@@ -136,7 +144,7 @@ def _interpret(name: str, value: Any) -> Any:
 
 def _typed(name: str, value: Any) -> Any:
     try:
-        return pydantic.TypeAdapter(settings_tree()[name].hint).validate_python(_interpret(name, value))
+        return _validator(name).validate_python(_interpret(name, value))
     except pydantic.ValidationError as error:
         raise InputError(f"{name} cannot be {value!r}. {error.errors()[0]['msg']}.") from None
 
@@ -168,6 +176,20 @@ def _read_file(path: Path) -> Any:
 
 
 class _TextLoader(yaml.BaseLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Count values as aliases repeat them: a few lines can stand for billions."""
+        level, count = [node] if isinstance(node, yaml.CollectionNode) else [], 0
+        for _ in range(_MOST_NESTING):
+            count += sum(len(found.value) for found in level)
+            if count > MAX_VALUES:
+                raise OverflowError
+            items = (item for found in level for item in found.value)
+            parts = (part for item in items for part in (item if isinstance(item, tuple) else [item]))
+            level = [part for part in parts if isinstance(part, yaml.CollectionNode)]
+        if level:
+            raise RecursionError
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
         seen = set()
@@ -184,5 +206,10 @@ def _parse_yaml(content: str | bytes, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line}: {error.problem}. Write valid YAML, indented with spaces.") from None
+    except (OverflowError, RecursionError):
+        raise InputError(
+            f"{origin} holds over {MAX_VALUES:,} values, counting what aliases repeat, or nests them over "
+            f"{_MOST_NESTING} deep. Give slides as folders or globs, and sweep over fewer values."
+        ) from None
     except yaml.YAMLError as error:
         raise InputError(f"{origin}: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None

@@ -65,13 +65,22 @@ class MilSettings:
         """The number of magnifications that these models need features at."""
         return max(map(levels_of, self.models))
 
+    @property
+    def trainings(self) -> int:
+        """For one fold, less the later rounds of a search."""
+        return len(self.models) * (self.seeds + (self._candidates if self.search else 0))
+
+    @property
+    def _candidates(self) -> int:
+        return math.prod(len(values) for values in self.search.values())
+
     def with_choice(self, choice: dict[str, float]) -> "MilSettings":
         """Return the settings of one candidate of the search."""
         typed = {name: SEARCHABLE[name](value) for name, value in choice.items()}
         return dataclasses.replace(self, search={}, **typed)
 
     def _check_search(self) -> None:
-        candidates = math.prod(len(values) for values in self.search.values())
+        candidates = self._candidates
         require(candidates <= MAX_CANDIDATES, "the size of mil.search", candidates, f"at most {MAX_CANDIDATES}")
         for name, values in self.search.items():
             require(name in SEARCHABLE, "a name in mil.search", name, f"one of {', '.join(SEARCHABLE)}")

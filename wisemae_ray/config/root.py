@@ -9,6 +9,9 @@ from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.config.split import SplitSettings
 from wisemae_ray.config.sweep import SweepSettings
 from wisemae_ray.config.tiles import TileSettings
+from wisemae_ray.errors import InputError
+
+MAX_TRAININGS = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,3 +74,12 @@ class Config:
             bool(self.tile_folder or not self.test_folder), "test_folder", self.test_folder, "given with tile_folder"
         )
         require(not (self.encoder and self.features), "encoder", self.encoder, "left out when features are given")
+        check_trainings(self.split.folds * self.mil.trainings)
+
+
+def check_trainings(count: int) -> None:
+    if count > MAX_TRAININGS:
+        raise InputError(
+            f"These settings ask for {count:,} trainings, and the most is {MAX_TRAININGS:,}. "
+            "Use fewer variants, folds, models, seeds or values in mil.search."
+        )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from wisemae_ray.config.loading import load_config
-from wisemae_ray.config.root import Config
+from wisemae_ray.config.root import Config, check_trainings
 from wisemae_ray.config.sweep import SweepSettings
 from wisemae_ray.errors import InputError
 
@@ -51,7 +51,13 @@ def expand(config: Config) -> list[Variant]:
             except InputError as error:
                 raise InputError(f"In the variant {label}: {error}") from None
             variants[label] = Variant(label, ({"variant": name} if named else {}) | shown, varied)
+    check_trainings(sum(_trainings(variant.config) for variant in variants.values()))
     return list(variants.values())
+
+
+def _trainings(config: Config) -> int:
+    in_a_fold = {"mil": config.mil.trainings, "probe": 1, "finetune": config.finetune.seeds}
+    return config.split.folds * sum(in_a_fold[how] for how in config.sweep.score_by)
 
 
 def _as_cell(value: Any) -> Any:

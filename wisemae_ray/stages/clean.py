@@ -4,14 +4,17 @@ from collections import Counter
 from contextlib import suppress
 
 from rich.filesize import decimal
+from upath import UPath
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, some
 from wisemae_ray.errors import InputError
-from wisemae_ray.workspace.files import as_path, file_sizes, read_json
+from wisemae_ray.workspace.files import as_path, file_sizes, read_json, writing_to
 
 # Splits are not among these: without them, a test patient could become a training patient.
 _KINDS = ("tiles", "encoders", "features", "samples", "mil", "probes", "finetunes", "sweeps", "predictions", "exports")
+# These say that work is finished.
+_VOUCHERS = ("metrics.csv", "results.csv", "manifest.csv", "model/config.json", "trials", "runs")
 
 
 def clean_workspace(config: Config) -> str:
@@ -32,7 +35,7 @@ def clean_workspace(config: Config) -> str:
             f"{out} has no result {some(unknown)}, so nothing was deleted. Name each as `wisemae clean` lists it."
         )
     for name in dict.fromkeys(doomed):
-        out.fs.rm((out / name).path, recursive=True)
+        _delete(out / name)
         log.info("Deleted %s (%s)", name, decimal(sizes.pop(name)))
 
     latest = {}
@@ -44,3 +47,11 @@ def clean_workspace(config: Config) -> str:
         for name, size in sizes.most_common()
     ]
     return "\n".join([*lines, f"{decimal(sizes.total()):>10}  in all. Delete results with --delete KIND/KEY ..."])
+
+
+def _delete(result: UPath) -> None:
+    """Delete in an order in which a kill leaves nothing that passes for finished."""
+    with writing_to(result):
+        for path in [*(result / name for name in _VOUCHERS), result]:
+            if path.exists():
+                path.fs.rm(path.path, recursive=True)

@@ -15,7 +15,7 @@ from wisemae_ray.stages.preflight import check_studies
 from wisemae_ray.stages.study import Study, open_studies
 from wisemae_ray.stages.summary import log_metrics, record_latest
 from wisemae_ray.stages.tiles import tiles_result
-from wisemae_ray.workspace.files import as_path
+from wisemae_ray.workspace.files import as_path, unless_read_only
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ def _on_study(target: Callable[[Study], UPath], *judged_by: str) -> Callable[[Co
             path = target(study)
         finally:
             log_failed_slides([study])
-        record_latest([study], [path])
+        with unless_read_only():
+            record_latest([study], [path])
         return Outcome(path, study.failed)
 
     return command

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from upath import UPath
 
 from wisemae_ray.cohort.splits import check_trainable
-from wisemae_ray.errors import InputError
+from wisemae_ray.errors import InputError, explained
 from wisemae_ray.stages.mil import MilJob, classify
 from wisemae_ray.stages.pipeline import prepare_features
 from wisemae_ray.stages.study import Study, each
@@ -27,7 +27,7 @@ def judge(studies: Sequence[Study], how: str) -> dict[Study, UPath]:
     results = {}
     for study, outcome in zip(ready, outcomes, strict=True):
         if isinstance(outcome, Exception):
-            study.error = outcome
+            study.error = explained(outcome)
         else:
             results[study] = outcome
     each(results, lambda study: study.keep_splits())

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,11 +22,12 @@ from wisemae_ray.evaluation.metrics import confusion, lacking_classes, score
 from wisemae_ray.selection.annotations import annotation_digest, check_areas
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.placement import run_calls
-from wisemae_ray.stages.predict_bags import NewBags, embed_for
+from wisemae_ray.stages.predict_bags import NewBags, embed_for, keeps_features
 from wisemae_ray.stages.study import contents_of, survey_slides
 from wisemae_ray.stages.summary import log_metrics
 from wisemae_ray.workspace.files import as_path, read_json, read_table, write_table
 from wisemae_ray.workspace.keys import Result, digest
+from wisemae_ray.workspace.locks import exclusive
 
 ALGORITHM_VERSION = 1
 
@@ -89,7 +91,10 @@ def _predict(config: Config, model: UPath, cohort: Cohort, sources: Mapping[str,
 
     classifier = load_classifier(model)
     labelled = _in_models_spelling(cohort, classifier.classes)
-    with tempfile.TemporaryDirectory(prefix="wisemae-") as scratch:
+    result.begin()
+    # Two commands may give different slides the same ID, and one's features must not replace the other's.
+    turn = exclusive(result.folder.parent) if keeps_features(sources) else nullcontext()
+    with turn, tempfile.TemporaryDirectory(prefix="wisemae-") as scratch:
         bags = (
             embed_for(classifier, config, sources, as_path(scratch))
             if sources

@@ -5,18 +5,19 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from joblib import cpu_count
 from upath import UPath
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.encoders.identity import check_encoder
 from wisemae_ray.errors import InputError, SlideError
-from wisemae_ray.slides.storage import no_heartbeat
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.cluster import uses_cluster
 from wisemae_ray.stages.embed import embed_job
-from wisemae_ray.stages.embedded import local_cores
 from wisemae_ray.stages.placement import local_device
 from wisemae_ray.stages.slide_pool import SlideJob, process_slides
+from wisemae_ray.stages.slide_worker import fingerprint_of, hung_for, reader_failure, require_unchanged
+from wisemae_ray.stages.watchdog import StalledError, watched
 from wisemae_ray.workspace.keys import decisive
 from wisemae_ray.workspace.ledger import SlideRecord
 
@@ -50,6 +51,10 @@ def embed_for(classifier: "Classifier", config: Config, sources: Mapping[str, Sl
     return bags
 
 
+def keeps_features(sources: Mapping[str, SlideSource]) -> bool:
+    return len(sources) > 1 or (bool(sources) and uses_cluster())
+
+
 def _as_trained(config: Config, fold: "SavedFold") -> Config:
     """Take all that decides features from the model, and the rest, such as the reader, from the user."""
     assert fold.embed
@@ -62,7 +67,7 @@ def _embed(
     config: Config, sources: Mapping[str, SlideSource], spec: str, coarser: int, scratch: UPath, bags: NewBags
 ) -> Mapping[str, UPath]:
     job = embed_job(config, sources, spec, coarser)
-    if len(sources) > 1 or uses_cluster():
+    if keeps_features(sources):
         # A folder of its own: a new slide may have the ID of one whose features the workspace's results rest on.
         job = replace(job, result=replace(job.result, name=f"predict-{job.result.name}"))
         folder, records = job.result.folder, list(process_slides(job, lambda pending: check_encoder(spec)).values())
@@ -78,9 +83,14 @@ def _embed_here(job: SlideJob, folder: UPath) -> SlideRecord:
     record = partial(SlideRecord, slide_id=source.slide_id, fingerprint=source.fingerprint)
     if source.problem:
         return record(status="failed", reason=source.problem)
-    job.work.prepare(local_device(job.config), local_cores())
+    tiles = job.config.tiles
+    fingerprint = fingerprint_of(source, tiles)
+    job.work.prepare(local_device(job.config), cpu_count())
     try:
-        outcome = job.work(source, folder, local_cores(), no_heartbeat)
+        outcome = watched(partial(job.work, source, folder, cpu_count()), tiles.stall_timeout_s)
+        require_unchanged(source, fingerprint, tiles)
     except SlideError as error:
         return record(status="failed", reason=str(error))
+    except StalledError:
+        return record(status="failed", reason=reader_failure(source, hung_for(tiles)))
     return record(status="ok" if outcome.tiles else "empty", outcome=outcome)

@@ -108,6 +108,9 @@ def check_cost(config: Config, tiles: int, encoders: int = 1) -> None:
 def train_lacking(plans: Sequence[EncoderPlan], freeze: Callable[[EncoderPlan], None]) -> dict[str, Exception]:
     """Train each distinct encoder that is not finished, and return the failures by key."""
     lacking = {plan.result.key: plan for plan in plans if not is_finished(plan.result.folder)}
+    for plan in plans:
+        if plan.result.key not in lacking:
+            plan.result.mend()  # The features' key rests on it.
     if not lacking:
         return {}
     for plan in lacking.values():

@@ -1,7 +1,6 @@
 """Run a stage over slides with a Ray Data actor pool, skipping those that are finished."""
 
 import gc
-import json
 import logging
 import math
 import pickle
@@ -13,13 +12,15 @@ from typing import Any
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, progress
 from wisemae_ray.errors import InputError
-from wisemae_ray.selection.annotations import annotation_digest, check_areas
+from wisemae_ray.selection.annotations import check_areas
 from wisemae_ray.slides.geometry import Geometry
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.cluster import Hardware, connect
-from wisemae_ray.stages.slide_worker import SlideWork, SlideWorker
-from wisemae_ray.workspace.keys import Result, digest
-from wisemae_ray.workspace.ledger import SlideRecord, finished_records, parse_record, write_manifest
+from wisemae_ray.stages.slide_worker import SlideWork, SlideWorker, fingerprint_of
+from wisemae_ray.workspace.files import delete_partial_files, unless_read_only
+from wisemae_ray.workspace.keys import Result
+from wisemae_ray.workspace.ledger import SlideRecord, finished_records, write_manifest
+from wisemae_ray.workspace.locks import exclusive
 
 # Ray Data spends about 0.15 s on a task, so small slides travel together.
 _PIXELS_IN_A_TASK = 400e6
@@ -47,11 +48,7 @@ class SlideJob:
 
     def fingerprints(self) -> dict[str, str]:
         check_areas(self.config.tiles, self.sources)
-        return {
-            slide_id: digest([source.fingerprint, areas]) if areas else source.fingerprint
-            for slide_id, source in self.sources.items()
-            for areas in [annotation_digest(self.config.tiles, slide_id)]
-        }
+        return {slide_id: fingerprint_of(source, self.config.tiles) for slide_id, source in self.sources.items()}
 
     def finished(self) -> dict[str, SlideRecord]:
         return finished_records(self.result.folder, self.fingerprints())
@@ -63,28 +60,17 @@ def process_slides(job: SlideJob, before_work: Callable[[list[SlideSource]], Non
     `before_work` sees the slides that are left to do, and may refuse them.
     """
     fingerprints = job.fingerprints()
-    records = finished_records(job.result.folder, fingerprints)
-    pending = []
-    for slide_id, source in job.sources.items():
-        if source.problem:
-            records[slide_id] = SlideRecord(
-                slide_id=slide_id, fingerprint=fingerprints[slide_id], status="failed", reason=source.problem
-            )
-        elif slide_id not in records:
-            pending.append(source)
+    records, pending = _take_stock(job, fingerprints)
     if pending:
         check_resolution(job.config, job.sources)
         before_work(pending)
         job.result.begin()  # A workspace that cannot be written shows now, before Ray starts.
-        hardware = connect(job.config, job.shape.wants_gpu)
-        with job.result.working(), progress(job.result.kind, len(pending), "slides") as advance:
-            tiles = 0
-            for record in _run_pool(job, pending, fingerprints, hardware):
-                records[record.slide_id] = record
-                tiles += record.tiles
-                advance(note=f"{tiles:,} tiles")
-    job.result.begin()
-    write_manifest(job.result.folder, records.values(), {key: source.path for key, source in job.sources.items()})
+        with exclusive(job.result.folder):
+            records, pending = _take_stock(job, fingerprints)  # Another command may have done them meanwhile.
+            records |= _work_on(job, pending, fingerprints) if pending else {}
+    job.result.mend()
+    with unless_read_only():
+        write_manifest(job.result.folder, records.values(), {key: source.path for key, source in job.sources.items()})
     counts = {
         status: sum(record.status == status for record in records.values()) for status in ("ok", "empty", "failed")
     }
@@ -97,6 +83,29 @@ def process_slides(job: SlideJob, before_work: Callable[[list[SlideSource]], Non
         counts["failed"],
         sum(not source.problem for source in job.sources.values()) - len(pending),
     )
+    return records
+
+
+def _take_stock(job: SlideJob, fingerprints: Mapping[str, str]) -> tuple[dict[str, SlideRecord], list[SlideSource]]:
+    """Return the records of the slides that need no work, and the other slides."""
+    records = finished_records(job.result.folder, fingerprints)
+    for slide_id, source in job.sources.items():
+        if source.problem:
+            records[slide_id] = SlideRecord(
+                slide_id=slide_id, fingerprint=fingerprints[slide_id], status="failed", reason=source.problem
+            )
+    return records, [source for slide_id, source in job.sources.items() if slide_id not in records]
+
+
+def _work_on(job: SlideJob, pending: Sequence[SlideSource], fingerprints: Mapping[str, str]) -> dict[str, SlideRecord]:
+    delete_partial_files(job.result.folder)
+    hardware = connect(job.config, job.shape.wants_gpu)
+    records, tiles = {}, 0
+    with job.result.working(), progress(job.result.kind, len(pending), "slides") as advance:
+        for record in _run_pool(job, pending, fingerprints, hardware):
+            records[record.slide_id] = record
+            tiles += record.tiles
+            advance(note=f"{tiles:,} tiles")
     return records
 
 
@@ -140,14 +149,7 @@ def _run_pool(
 
     answers = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
         SlideWorker,
-        fn_constructor_args=(
-            job.work,
-            job.result.folder,
-            uuid.uuid4().hex,
-            hardware.device,
-            cpus,
-            job.config.tiles.stall_timeout_s,
-        ),
+        fn_constructor_args=(job.work, job.result.folder, uuid.uuid4().hex, hardware.device, cpus, job.config.tiles),
         batch_size=None,
         # With two tasks in flight, a slide would wait behind a long one.
         compute=ray.data.ActorPoolStrategy(size=min(actors, len(rows)), max_tasks_in_flight_per_actor=1),
@@ -156,10 +158,10 @@ def _run_pool(
     )
     try:
         for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):
-            for answer in map(json.loads, batch["answer"]):
-                if "error" in answer:
-                    raise (InputError if answer["is_input_error"] else RuntimeError)(answer["error"])
-                yield from filter(None, (parse_record(json.dumps(record)) for record in answer["records"]))
+            for text in batch["answer"]:
+                if isinstance(answer := pickle.loads(bytes.fromhex(text)), Exception):
+                    raise answer
+                yield from answer
     finally:
         # Actors keep their CPUs until the dataset is collected.
         del answers

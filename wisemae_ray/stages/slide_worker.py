@@ -1,21 +1,23 @@
 """The Ray Data actor that takes slides one at a time, so that a bad one fails alone."""
 
 import faulthandler
-import json
 import pickle
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 from upath import UPath
 
-from wisemae_ray.errors import InputError, SlideError, is_machines_fault
-from wisemae_ray.slides.survey import SlideSource
+from wisemae_ray.config.tiles import TileSettings
+from wisemae_ray.errors import InputError, SlideError, StorageError, explained, is_machines_fault, store_fault
+from wisemae_ray.selection.annotations import annotation_digest
+from wisemae_ray.slides.storage import slide_files
+from wisemae_ray.slides.survey import SlideSource, _slide_content
 from wisemae_ray.stages.cluster import unreachable_workspace
-from wisemae_ray.workspace.files import is_local
+from wisemae_ray.workspace.keys import digest
 from wisemae_ray.workspace.ledger import SlideOutcome, SlideRecord, read_record, write_record
 
 MAX_ATTEMPTS = 3
@@ -37,32 +39,49 @@ class SlideWork(Protocol):
     ) -> SlideOutcome: ...
 
 
+def fingerprint_of(source: SlideSource, tiles: TileSettings) -> str:
+    """Cover the slide and the areas drawn on it."""
+    areas = annotation_digest(tiles, source.slide_id)
+    return digest([source.fingerprint, areas]) if areas else source.fingerprint
+
+
+def require_unchanged(source: SlideSource, fingerprint: str, tiles: TileSettings) -> None:
+    """Days may pass between reading a slide's header and its pixels. What was read must be what is recorded."""
+    if _slide_content(slide_files(source.path)) != source.content or fingerprint_of(source, tiles) != fingerprint:
+        raise InputError(
+            f"{source.path}, or an area drawn on it, has changed since this command began. "
+            "Finished work is kept: run this again."
+        )
+
+
 class SlideWorker:
     def __init__(
-        self, work: SlideWork, folder: UPath, run: str, device: str, threads: int, stall_timeout_s: float
+        self, work: SlideWork, folder: UPath, run: str, device: str, threads: int, tiles: TileSettings
     ) -> None:
         self.work, self.folder, self.run = work, folder, run
-        self.device, self.threads, self.stall_timeout_s = device, threads, stall_timeout_s
+        self.device, self.threads = device, threads
+        self.tiles, self.stall_timeout_s = tiles, tiles.stall_timeout_s
         self.is_prepared = False
         self.armed_at = 0.0
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Answer a pickled list of (source, fingerprint, threads) with records, or with what ends the stage."""
-        answer: dict[str, Any] = {"records": []}
+        answer: list[SlideRecord] | Exception
         try:
-            for task in batch["task"]:
-                answer["records"] += [asdict(self._persevere(*slide)) for slide in pickle.loads(bytes.fromhex(task))]
+            answer = [self._persevere(*slide) for task in batch["task"] for slide in pickle.loads(bytes.fromhex(task))]
         except Exception as error:  # Raised inside Ray Data, it would reach the user under pages of Ray's own.
-            answer |= {"error": _describe(error), "is_input_error": isinstance(error, InputError)}
-        return {"answer": np.array([json.dumps(answer)], dtype=object)}
+            answer = explained(error)
+            if not isinstance(answer, InputError | StorageError):
+                answer = RuntimeError(_describe(error))
+        return {"answer": np.array([pickle.dumps(answer).hex()], dtype=object)}
 
     def _persevere(self, source: SlideSource, fingerprint: str, threads: int) -> SlideRecord:
-        """Outlast a store that fails for a moment while the ledger is read or written."""
+        """Outlast a store that fails for a moment. One that goes on failing ends the stage, and blames no slide."""
         for attempt in range(1, MAX_ATTEMPTS):
             try:
                 return self._process(source, fingerprint, threads)
             except Exception as error:
-                if isinstance(error, InputError) or is_machines_fault(error) or is_local(self.folder):
+                if not store_fault(error):
                     raise
                 time.sleep(5 * _PAUSE_S * attempt**2)
         return self._process(source, fingerprint, threads)
@@ -111,10 +130,11 @@ class SlideWorker:
         self._heartbeat()
         try:
             outcome = self.work(source, self.folder, threads, self._heartbeat)
+            require_unchanged(source, record.fingerprint, self.tiles)
         except SlideError as error:
             return replace(record, status="failed", reason=str(error))
-        except Exception as error:  # A decoder or a network may raise anything, and it may pass.
-            if isinstance(error, InputError) or is_machines_fault(error):
+        except Exception as error:  # A decoder or a network drive may raise anything, and it may pass.
+            if isinstance(error, InputError) or is_machines_fault(error) or store_fault(error):
                 raise
             time.sleep(_PAUSE_S * record.attempts**2 * (record.attempts < MAX_ATTEMPTS))
             return replace(record, reason=f"{source.path}: {_describe(error)}")
@@ -134,12 +154,17 @@ class SlideWorker:
     def _cause_of_death(self, source: SlideSource, record: SlideRecord) -> str:
         cause = "crashed"
         if time.time() - record.started_at >= self.stall_timeout_s:
-            cause = f"hung for {self.stall_timeout_s:g} s (tiles.stall_timeout_s) or crashed"
-        return (
-            f"{source.path}: the reader {cause}, in each of {MAX_ATTEMPTS} attempts. "
-            "The file may be damaged: fetch it again, or try another tiles.reader."
-        )
+            cause = f"{hung_for(self.tiles)} or crashed"
+        return reader_failure(source, f"{cause}, in each of {MAX_ATTEMPTS} attempts")
+
+
+def hung_for(tiles: TileSettings) -> str:
+    return f"hung for {tiles.stall_timeout_s:g} s (tiles.stall_timeout_s)"
+
+
+def reader_failure(source: SlideSource, cause: str) -> str:
+    return f"{source.path}: the reader {cause}. The file may be damaged: fetch it again, or try another tiles.reader."
 
 
 def _describe(error: Exception) -> str:
-    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    return f"{type(error).__name__}: {error}"

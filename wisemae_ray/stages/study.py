@@ -16,7 +16,7 @@ from wisemae_ray.cohort.splits import assign_splits
 from wisemae_ray.cohort.tile_folders import load_tile_folder
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log
-from wisemae_ray.errors import InputError
+from wisemae_ray.errors import InputError, explained
 from wisemae_ray.slides.survey import SlideSource, content_of, survey
 from wisemae_ray.workspace.feature_sets import FeatureSet
 from wisemae_ray.workspace.files import as_path
@@ -115,7 +115,7 @@ def each(studies: Iterable[Study], step: Callable[[Study], object]) -> None:
             try:
                 step(study)
             except Exception as error:
-                study.error = error
+                study.error = explained(error)
 
 
 def open_studies(configs: Sequence[Config], *, writes: bool = True) -> list[Study]:
@@ -186,8 +186,8 @@ def _open(config: Config, writes: bool) -> Study:
 def survey_slides(
     paths: dict[str, UPath], cohort: Cohort, config: Config, writes: bool = True
 ) -> dict[str, SlideSource]:
-    memory = as_path(config.out) / "headers.json" if writes else None
-    return {source.slide_id: source for source in survey(paths, cohort.mpps, config.default_mpp, memory)}
+    sources = survey(paths, cohort.mpps, config.default_mpp, as_path(config.out) / "headers.json", writes=writes)
+    return {source.slide_id: source for source in sources}
 
 
 def contents_of(paths: dict[str, UPath]) -> dict[str, str]:

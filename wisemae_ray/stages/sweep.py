@@ -13,7 +13,7 @@ from wisemae_ray.stages.judging import judge
 from wisemae_ray.stages.preflight import check_studies
 from wisemae_ray.stages.study import Study, open_studies
 from wisemae_ray.stages.summary import interval, record_latest
-from wisemae_ray.workspace.files import read_table, write_table
+from wisemae_ray.workspace.files import read_table, unless_read_only, write_table
 from wisemae_ray.workspace.keys import Result
 
 ALGORITHM_VERSION = 1
@@ -49,7 +49,8 @@ def run_sweep(config: Config) -> tuple[UPath, list[Study]]:
         with result.working():
             _write_results(result.folder, scored, errors, config.seed)
     _log_ranking(read_table(result.folder / "ranking.csv"))
-    record_latest(studies, [result.folder, *(folder for _, _, folder in scored)])
+    with unless_read_only():
+        record_latest(studies, [result.folder, *(folder for _, _, folder in scored)])
     return result.folder, studies
 
 

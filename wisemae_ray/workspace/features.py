@@ -3,6 +3,7 @@
 import math
 import pickle
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,11 +14,12 @@ import numpy as np
 from upath import UPath
 
 from wisemae_ray.errors import InputError
-from wisemae_ray.workspace.files import atomic_file, is_local, local_copy
+from wisemae_ray.workspace.files import CHECKSUM, MISMATCH, atomic_file, is_local, local_copy
 
 FEATURE_NAMES = ("features", "feats", "patch_embeddings")
 MAX_DIM = 65_536
 MAX_VALUES = 2**32
+_HDF5_1_8 = ("v108", "v108")
 _READ_AHEAD_BYTES = 1 << 20  # An object store's default would fetch the whole bag for its header.
 
 
@@ -28,6 +30,14 @@ class Features:
     values: np.ndarray  # (tiles, dim), float16 or float32.
     coords: np.ndarray | None = None  # (tiles, 2) int64: top left, level 0.
     size_px: int | None = None  # A tile's side, level 0.
+
+
+@contextmanager
+def write_hdf5(path: UPath) -> Iterator[h5py.File]:
+    """Write in the format of HDF5 1.8, the oldest whose headers have checksums."""
+    # Through a stream, since HDF5's own file driver crashes the process on a full disk.
+    with atomic_file(path) as partial, partial.open("w+b") as stream, h5py.File(stream, "w", libver=_HDF5_1_8) as file:
+        yield file
 
 
 def write_features(
@@ -45,12 +55,13 @@ def write_features(
 ) -> None:
     """Write a bag in the type that it has. `coords`, `size_px` and the extent are level-0 pixels."""
     magnification = max(1, round(40 * 2.0 ** round(math.log2(0.25 / slide_mpp))))
-    with atomic_file(path) as partial, h5py.File(partial, "w") as file:
-        file.attrs.update(fingerprint=fingerprint, slide_mpp=slide_mpp)
+    coords = np.asarray(coords, np.int64).reshape(-1, 2)
+    with write_hdf5(path) as file:
+        file.attrs.update({CHECKSUM: _checksum(features, coords)}, fingerprint=fingerprint, slide_mpp=slide_mpp)
         # Unchunked and uncompressed, so that training can map the file into memory.
         file.create_dataset("features", data=features).attrs.update(name=slide_id, encoder=encoder)
         # Tiles are described at level 0, the only level that every slide has.
-        file.create_dataset("coords", data=np.asarray(coords, np.int64).reshape(-1, 2)).attrs.update(
+        file.create_dataset("coords", data=coords).attrs.update(
             name=slide_id,
             patch_level=0,
             patch_size=size_px,
@@ -80,7 +91,9 @@ def read_features(path: UPath) -> Features:
         dataset = _find_values(path, file)
         shape = _bag_shape(path, dataset)
         coords, size_px = _positions(path, file, shape[0])
-        return Features(values=_checked_values(path, dataset[()].reshape(shape)), coords=coords, size_px=size_px)
+        values = dataset[()].reshape(shape)
+        _require_intact(path, file, values)
+    return Features(values=_checked_values(path, values), coords=coords, size_px=size_px)
 
 
 def read_positions(path: UPath) -> tuple[np.ndarray | None, int | None]:
@@ -92,7 +105,7 @@ def read_positions(path: UPath) -> tuple[np.ndarray | None, int | None]:
 
 
 def map_values(path: UPath) -> np.memmap | None:
-    """Map a bag's values into memory unread, or return None if the file's place or layout forbids it."""
+    """Map a bag's values into memory, or return None if the file's place or layout forbids it."""
     if _is_torch_file(path) or not is_local(path):
         return None
     with _open_hdf5(path) as file:
@@ -100,7 +113,9 @@ def map_values(path: UPath) -> np.memmap | None:
         shape, offset = _bag_shape(path, dataset), dataset.id.get_offset()
         if offset is None or dataset.file != file or dataset.dtype not in (np.float16, np.float32):
             return None
-        return np.memmap(str(path), dataset.dtype, "r", offset, shape)
+        values = np.memmap(str(path), dataset.dtype, "r", offset, shape)
+        _require_intact(path, file, values)
+        return values
 
 
 def require_finite(path: UPath, values: np.ndarray) -> None:
@@ -112,7 +127,17 @@ def _is_torch_file(path: UPath) -> bool:
     return path.suffix.lower() == ".pt"
 
 
-def _unreadable(path: UPath, error: Exception) -> InputError:
+def _checksum(values: np.ndarray, coords: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(values).data, zlib.crc32(np.ascontiguousarray(coords).data))
+
+
+def _require_intact(path: UPath, file: h5py.File, values: np.ndarray) -> None:
+    """Other tools' files have no checksum to check."""
+    if CHECKSUM in file.attrs and file.attrs[CHECKSUM] != _checksum(values, file["coords"][()]):
+        raise _unreadable(path, f'{MISMATCH}; to keep an edit of your own, remove the attribute "{CHECKSUM}"')
+
+
+def _unreadable(path: UPath, error: object) -> InputError:
     return InputError(
         f"{path} cannot be read as a feature file ({error}). Copy it again, or delete it and extract its features anew."
     )
@@ -123,7 +148,9 @@ def _open_hdf5(path: UPath) -> Iterator[h5py.File]:
     try:
         with path.fs.open(path.path, "rb", block_size=_READ_AHEAD_BYTES) as stream, h5py.File(stream, "r") as file:
             yield file
-    except (OSError, KeyError, RuntimeError) as error:
+    except InputError:
+        raise
+    except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
         raise _unreadable(path, error) from error
 
 
@@ -155,7 +182,17 @@ def _bag_shape(path: UPath, values: Any) -> tuple[int, int]:
             f"{path} claims {shape[0]:,} tiles of {shape[1]:,} features. "
             f"The limits are {MAX_DIM:,} features a tile and {MAX_VALUES:,} values a slide."
         )
+    if math.prod(shape) and not _holds_all(values):
+        raise _unreadable(path, f"it claims {shape[0]:,} tiles of {shape[1]:,} features, and holds fewer")
     return shape[0], shape[1]
+
+
+def _holds_all(values: Any) -> bool:
+    """HDF5 gives zeros for what was never written, and a tensor can repeat one value to any shape."""
+    if isinstance(values, h5py.Dataset):
+        return bool(values.is_virtual or values.id.get_space_status() == h5py.h5d.SPACE_STATUS_ALLOCATED)
+    low, high = np.lib.array_utils.byte_bounds(values)
+    return bool(high - low >= values.nbytes)
 
 
 def _checked_values(path: UPath, values: np.ndarray) -> np.ndarray:
@@ -204,6 +241,9 @@ def _read_torch(path: UPath) -> np.ndarray:
         raise _unreadable(path, error) from error
     values = _find_values(path, loaded if isinstance(loaded, dict) else {"features": loaded})
     if isinstance(values, torch.Tensor):
-        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+        if values.dtype == torch.bfloat16:
+            _bag_shape(path, values.detach().view(torch.int16).numpy())  # Before it takes memory.
+            values = values.float()
+        values = values.numpy(force=True)
     bag: np.ndarray = values.reshape(_bag_shape(path, values))
     return bag

@@ -1,11 +1,13 @@
-"""Files that appear whole or not at all, on a local disk or an object store."""
+"""Files that appear whole or not at all, on a local disk or an object store, and are checked when read."""
 
+import errno
 import io
 import json
 import os
 import re
 import tempfile
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,9 +16,11 @@ from typing import Any
 import pandas as pd
 from upath import UPath
 
-from wisemae_ray.errors import InputError
+from wisemae_ray.errors import InputError, disk_fault
 
 PARTIAL_SUFFIX = ".partial"
+CHECKSUM = "crc32"
+MISMATCH = "it does not match its checksum"
 TEXT_COLUMNS = (
     "slide_id",
     "patient",
@@ -59,18 +63,53 @@ def is_local(path: UPath | Path) -> bool:
 def atomic_file(path: UPath) -> Iterator[Path]:
     """Yield a local file to write. It becomes `path` on success, and leaves no trace on failure."""
     if not is_local(path):
-        with tempfile.TemporaryDirectory(prefix="wisemae-") as scratch:
-            partial = Path(scratch, "upload")
+        with _scratch_folder() as scratch:
+            partial = scratch / "upload"
             yield partial
             path.fs.put_file(str(partial), path.path)
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = Path(str(path.parent), f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    with writing_to(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = Path(str(path.parent), f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+        try:
+            yield partial
+            partial.replace(str(path))
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def delete_partial_files(folder: UPath) -> None:
+    """Delete what killed writers left below a folder. Nothing may be writing there."""
+    if is_local(folder):
+        for partial in Path(str(folder)).rglob(f".*{PARTIAL_SUFFIX}"):
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_to(place: UPath | Path | str) -> Iterator[None]:
+    """Say which disk is full or read-only. Libraries name no file, and each has an exception of its own."""
     try:
-        yield partial
-        partial.replace(str(path))
-    finally:
-        partial.unlink(missing_ok=True)
+        yield
+    except Exception as error:
+        if code := disk_fault(error):
+            raise OSError(code, os.strerror(code), str(place)) from error
+        raise
+
+
+@contextmanager
+def unless_read_only() -> Iterator[None]:
+    """Skip bookkeeping, so that the finished results of a workspace that cannot be written still serve."""
+    try:
+        yield
+    except OSError as error:
+        if not isinstance(error, PermissionError) and error.errno != errno.EROFS:
+            raise
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    with writing_to(tempfile.gettempdir()), tempfile.TemporaryDirectory(prefix="wisemae-") as scratch:
+        yield Path(scratch)
 
 
 @contextmanager
@@ -79,8 +118,8 @@ def local_copy(path: UPath) -> Iterator[Path]:
     if is_local(path):
         yield Path(str(path))
         return
-    with tempfile.TemporaryDirectory(prefix="wisemae-") as scratch:
-        copy = Path(scratch, path.name)
+    with _scratch_folder() as scratch:
+        copy = scratch / path.name
         with copy.open("wb") as target, path.open("rb") as source:
             while block := source.read(32 << 20):
                 target.write(block)
@@ -107,17 +146,42 @@ def write_bytes(path: UPath, content: bytes) -> None:
 
 def update_bytes(path: UPath, content: bytes) -> None:
     """Write only a change, so that a rerun with no work touches no file."""
-    if not path.exists() or read_bytes(path) != content:
+    if _content(path) != content:
         write_bytes(path, content)
 
 
+def _content(path: UPath) -> bytes | None:
+    try:
+        return read_bytes(path)
+    except FileNotFoundError:
+        return None
+
+
+def json_bytes(value: Any) -> bytes:
+    """A mapping gets a checksum as its last entry, which `parse_json` checks and removes."""
+    sealed = value | {CHECKSUM: _json_checksum(value)} if isinstance(value, dict) else value
+    return (json.dumps(sealed, indent=1) + "\n").encode()
+
+
+def parse_json(content: bytes) -> Any:
+    """Raise ValueError if it is damaged. Other tools' files have no checksum to check."""
+    value = json.loads(content)
+    if isinstance(value, dict) and CHECKSUM in value and value.pop(CHECKSUM) != _json_checksum(value):
+        raise ValueError(f'{MISMATCH}; to keep an edit of your own, remove the entry "{CHECKSUM}"')
+    return value
+
+
+def _json_checksum(value: Any) -> int:
+    return zlib.crc32(json.dumps(value).encode())
+
+
 def write_json(path: UPath, value: Any) -> None:
-    write_bytes(path, (json.dumps(value, indent=1) + "\n").encode())
+    write_bytes(path, json_bytes(value))
 
 
 def read_json(path: UPath) -> Any:
     with _as_damaged(path):
-        return json.loads(read_bytes(path))
+        return parse_json(read_bytes(path))
 
 
 @contextmanager
@@ -125,21 +189,45 @@ def _as_damaged(path: UPath) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise InputError(f"{path} is damaged ({error}). Restore it, or delete the result that holds it.") from error
+        raise InputError(
+            f"{path} is damaged ({error}). Restore it, or delete it together with any result that holds it."
+        ) from error
 
 
 def write_table(path: UPath, table: pd.DataFrame) -> None:
-    """Write CSV in which no text is a formula to a spreadsheet. `read_table` gives the text back."""
+    """Write CSV in which no text is a formula to a spreadsheet, if it has changed. `read_table` gives the text back."""
     content = _edit_text(table, _NEEDS_QUOTE, "'").to_csv(index=False, lineterminator="\n").encode()
-    update_bytes(path, content)
+    if _content(path) != content or not _matches_checksum(path, content):
+        # In this order, a kill leaves the table unchecked and never wrongly accused.
+        with writing_to(path):
+            _checksum_file(path).unlink(missing_ok=True)
+        write_bytes(path, content)
+        write_bytes(_checksum_file(path), _table_checksum(content))
 
 
 def read_table(path: UPath) -> pd.DataFrame:
     """Read one of our own tables. IDs stay text, and only an empty cell is missing."""
-    file = io.BytesIO(read_bytes(path))
+    content = read_bytes(path)
     with _as_damaged(path):
-        table = pd.read_csv(file, dtype=dict.fromkeys(TEXT_COLUMNS, str), keep_default_na=False, na_values=[""])
+        # A running stage may have replaced the table between the two reads.
+        if not _matches_checksum(path, content) and read_bytes(path) == content:
+            raise ValueError(f"{MISMATCH}; to keep an edit of your own, delete {_checksum_file(path).name} beside it")
+        types = dict.fromkeys(TEXT_COLUMNS, str)
+        table = pd.read_csv(io.BytesIO(content), dtype=types, keep_default_na=False, na_values=[""])
     return _edit_text(table, _ADDED_QUOTE, "")
+
+
+def _checksum_file(table: UPath) -> UPath:
+    """CSV has no place for a checksum that other readers would pass over."""
+    return table.with_name(f".{table.name}.{CHECKSUM}")
+
+
+def _table_checksum(content: bytes) -> bytes:
+    return b"%d\n" % zlib.crc32(content)
+
+
+def _matches_checksum(table: UPath, content: bytes) -> bool:
+    return _content(_checksum_file(table)) in (None, _table_checksum(content))
 
 
 def _edit_text(table: pd.DataFrame, pattern: re.Pattern[str], replacement: str) -> pd.DataFrame:

@@ -6,7 +6,7 @@ import json
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from importlib import metadata
 from typing import Any
@@ -15,7 +15,7 @@ from upath import UPath
 
 from wisemae_ray.config.checks import OPERATIONAL
 from wisemae_ray.errors import InputError
-from wisemae_ray.workspace.files import read_json, write_json
+from wisemae_ray.workspace.files import read_json, unless_read_only, write_json
 
 FORMAT_VERSION = 1
 _RECORDED_PACKAGES = ("wisemae_ray", "ray", "torch", "timm", "numpy", "tifffile", "pywavelets", "scikit-learn")
@@ -65,10 +65,14 @@ class Result:
         return self.out / self.kind / self.key
 
     def begin(self) -> None:
-        """Write settings.json, unless work on this result has begun before."""
-        if not (self.folder / "settings.json").exists():
-            record = {"format_version": FORMAT_VERSION, "settings": plain(self.decided_by), "versions": _versions()}
-            write_json(self.folder / "settings.json", record | {"seconds": 0.0})
+        """Write settings.json before any work, which also shows at once if the workspace cannot be written."""
+        self._add_time(0.0)
+
+    def mend(self) -> None:
+        """Write settings.json only if it is missing or damaged."""
+        if self._record() is None:
+            with unless_read_only():
+                self.begin()
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -78,17 +82,36 @@ class Result:
         try:
             yield
         finally:
-            record = read_settings(self.folder)
-            record["seconds"] = round(record["seconds"] + time.monotonic() - started, 1)
-            write_json(self.folder / "settings.json", record)
+            with suppress(Exception):  # A lost timing must neither fail the work nor hide why it failed.
+                self._add_time(time.monotonic() - started)
+
+    def _add_time(self, seconds: float) -> None:
+        record = self._record() or {
+            "format_version": FORMAT_VERSION,
+            "settings": plain(self.decided_by),
+            "versions": _versions(),
+            "seconds": 0.0,
+        }
+        _check_format(self.folder, record)
+        write_json(self.folder / "settings.json", record | {"seconds": round(record["seconds"] + seconds, 1)})
+
+    def _record(self) -> dict[str, Any] | None:
+        try:
+            return dict(read_json(self.folder / "settings.json"))
+        except (FileNotFoundError, InputError):
+            return None
 
 
 def read_settings(folder: UPath) -> dict[str, Any]:
     """Return a result's settings.json: format_version, settings, versions and seconds."""
     record: dict[str, Any] = read_json(folder / "settings.json")
+    _check_format(folder, record)
+    return record
+
+
+def _check_format(folder: UPath, record: Mapping[str, Any]) -> None:
     if record["format_version"] > FORMAT_VERSION:
         raise InputError(f"{folder} was written by a later wisemae_ray. Upgrade to open it.")
-    return record
 
 
 def _versions() -> dict[str, str]:

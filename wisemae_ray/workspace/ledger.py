@@ -4,7 +4,6 @@ A slide's record, `ledger/ID.json`, is written after its files and lists their s
 finished only if its record matches both the slide and the files.
 """
 
-import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -14,7 +13,7 @@ import pandas as pd
 from upath import UPath
 
 from wisemae_ray.errors import InputError
-from wisemae_ray.workspace.files import file_sizes, read_bytes, read_table, write_json, write_table
+from wisemae_ray.workspace.files import file_sizes, parse_json, read_bytes, read_table, write_json, write_table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +50,10 @@ class SlideRecord:
         return self.status in ("ok", "empty")
 
 
-def parse_record(content: bytes | str) -> SlideRecord | None:
+def parse_record(content: bytes) -> SlideRecord | None:
     """Return None for a damaged record, so that its slide is done again."""
     try:
-        values = json.loads(content)
+        values = parse_json(content)
         return SlideRecord(**values | {"outcome": values["outcome"] and SlideOutcome(**values["outcome"])})
     except (ValueError, KeyError, TypeError):
         return None

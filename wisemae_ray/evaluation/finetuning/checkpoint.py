@@ -1,16 +1,16 @@
 """Where a fine-tuning run stands after an epoch, in one safetensors file."""
 
-import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 from upath import UPath
 
 from wisemae_ray.console import log
-from wisemae_ray.workspace.files import atomic_file, local_copy
+from wisemae_ray.workspace.tensors import read_tensors, write_tensors
+
+_COLUMNS = ("loss", "val_loss")
 
 
 @dataclass
@@ -29,10 +29,10 @@ def copy_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def save_checkpoint(path: UPath, model: nn.Module, optimiser: torch.optim.Optimizer, progress: Progress) -> None:
-    parts = {"model": copy_weights(model), "best": progress.best_weights, **optimiser.state_dict()["state"]}
-    tensors = {f"{part}/{name}": value.contiguous() for part, values in parts.items() for name, value in values.items()}
-    with atomic_file(path) as partial:
-        safetensors.torch.save_file(tensors, partial, {"history": json.dumps(progress.history)})
+    history = {name: torch.tensor([row[name] for row in progress.history], dtype=torch.float64) for name in _COLUMNS}
+    parts = {"model": copy_weights(model), "best": progress.best_weights, "history": history}
+    parts |= optimiser.state_dict()["state"]
+    write_tensors(path, {f"{part}/{name}": value for part, values in parts.items() for name, value in values.items()})
 
 
 def restore_checkpoint(path: UPath, model: nn.Module, optimiser: torch.optim.Optimizer) -> Progress:
@@ -41,16 +41,17 @@ def restore_checkpoint(path: UPath, model: nn.Module, optimiser: torch.optim.Opt
         return Progress()
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
     try:
-        with local_copy(path) as local, safetensors.safe_open(local, "pt") as file:
-            history = json.loads(file.metadata()["history"])
-            for key in file.keys():  # noqa: SIM118
-                part, _, name = key.partition("/")
-                parts[part][name] = file.get_tensor(key).clone()
-    except safetensors.SafetensorError as error:
+        for key, value in read_tensors(path).items():
+            part, _, name = key.partition("/")
+            parts[part][name] = value.clone()
+    except ValueError as error:
         log.warning("%s is damaged (%s), so this run starts again.", path, error)
         return Progress()
     model.load_state_dict(parts.pop("model"))
-    progress = Progress(history, parts.pop("best"))
+    history = parts.pop("history")
+    rows = zip(*(history[name].tolist() for name in _COLUMNS), strict=True)
+    epochs = [{"epoch": epoch, **dict(zip(_COLUMNS, row, strict=True))} for epoch, row in enumerate(rows, 1)]
+    progress = Progress(epochs, parts.pop("best"))
     optimiser.load_state_dict(optimiser.state_dict() | {"state": {int(part): state for part, state in parts.items()}})
     # The fused optimiser needs its moments laid out like their parameters, and the file holds them contiguous.
     for parameter, state in optimiser.state.items():

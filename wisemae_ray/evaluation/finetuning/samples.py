@@ -40,7 +40,7 @@ def sample_slide(
                     image = simplejpeg.encode_jpeg(pixels, JPEG_QUALITY)
                     rows.add(slide_id=source.slide_id, x=x, y=y, size=size_px, mpp=bag.mpp, energy=np.nan, image=image)
             colour = bag_histogram(bag.thumbnail(), bag.coords, size_px, (bag.width_px, bag.height_px))
-            write_json(_colour_file(shard), colour.tolist())
+            write_json(_colour_file(shard), {"histogram": colour.tolist()})
         return outcome_of(bag, len(chosen))
 
 
@@ -49,7 +49,7 @@ def read_sample(shard: UPath, side_px: int) -> np.ndarray:
     try:
         with shard.open("rb") as file:
             images = pq.ParquetFile(file, page_checksum_verification=True).read(["image"])["image"].to_pylist()
-    except (OSError, pa.ArrowInvalid) as error:
+    except (OSError, KeyError, pa.ArrowException) as error:
         raise InputError(f"{shard} cannot be read ({error}). Delete it, and run again.") from error
     tiles = [simplejpeg.decode_jpeg(image) for image in images]
     interpolation = cv2.INTER_AREA if len(tiles[0]) > side_px else cv2.INTER_CUBIC
@@ -57,7 +57,7 @@ def read_sample(shard: UPath, side_px: int) -> np.ndarray:
 
 
 def read_colour(shard: UPath) -> np.ndarray:
-    return np.array(read_json(_colour_file(shard)))
+    return np.array(read_json(_colour_file(shard))["histogram"])
 
 
 def _colour_file(shard: UPath) -> UPath:
