@@ -1,8 +1,12 @@
 """Run all GPU tests and benchmarks on data made here, and write the figures to a file. It needs no Ray."""
 
+import re
 import subprocess
 import sys
+import textwrap
 import time
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -11,6 +15,29 @@ from benchmarks.everything import measure_each
 from benchmarks.figures import Figure, as_markdown, options
 
 GPU_BENCHMARKS = ("pretrain", "embed", "tiles", "energy", "mil")
+ROOT = Path(__file__).parents[1]
+TEST_FILE_LIMIT_S = 150
+
+
+def run_tests() -> Iterator[tuple[list[Figure], str]]:
+    """Run each file of GPU tests in a process of its own, since a GPU error spoils all that follows it there."""
+    for path in sorted(ROOT.glob("tests/**/test_*.py")):
+        if "mark.gpu" in path.read_text():
+            name = str(path.relative_to(ROOT))
+            yield [], f"{name}: {outcome_of(name)}"
+
+
+def outcome_of(file: str) -> str:
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "-rsfE", "--tb=short", file]
+    try:
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=TEST_FILE_LIMIT_S)
+    except subprocess.TimeoutExpired:
+        return f"FAILED, not done after {TEST_FILE_LIMIT_S} s"
+    printed = (done.stdout + done.stderr).strip()
+    has_run = re.search(r"\d+ (passed|failed)", printed)
+    if not has_run and (missing := re.search(r"No module named '?(\w+)", printed)):
+        return f"skipped, as {missing[1]} is not installed"
+    return f"{'FAILED' if done.returncode else 'ran'}\n\n{textwrap.indent(printed, '    ')}"
 
 
 def main() -> int:
@@ -27,23 +54,14 @@ def main() -> int:
 
     def save() -> None:
         heading = f"{machine}, torch {torch.__version__}, {time.monotonic() - started:.0f} s"
-        arguments.file.write_text("\n\n".join([heading, as_markdown(figures), "\n".join(endings)]) + "\n")
+        arguments.file.write_text("\n\n".join([heading, as_markdown(figures), *endings]) + "\n")
 
-    for measured, ending in measure_each(GPU_BENCHMARKS, arguments.device, arguments.quick):
+    for measured, ending in chain(run_tests(), measure_each(GPU_BENCHMARKS, arguments.device, arguments.quick)):
         figures += measured
         endings.append(ending)
         save()  # After each, so that a run that is cut short keeps what it has.
-
-    # Only files with GPU tests are collected, since others import packages that this machine may lack.
-    files = [
-        str(path) for path in Path(__file__).parents[1].glob("tests/**/test_*.py") if "mark.gpu" in path.read_text()
-    ]
-    command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "-rsfE", "--tb=short", *sorted(files)]
-    tests = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    endings.append(tests.stdout)
-    save()
     print(arguments.file.read_text())
-    return int(tests.returncode != 0 or any("FAILED" in ending for ending in endings))
+    return int(any("FAILED" in ending for ending in endings))
 
 
 if __name__ == "__main__":

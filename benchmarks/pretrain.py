@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import os
 import tempfile
 import time
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from joblib import cpu_count
 from upath import UPath
 
 from benchmarks.figures import Figure, main
@@ -24,8 +24,9 @@ from wisemae_ray.pretraining.loop import pretrain
 from wisemae_ray.pretraining.objectives import build_objective
 from wisemae_ray.pretraining.schedule import learning_rate
 from wisemae_ray.pretraining.shard_reader import ShardReader
+from wisemae_ray.workspace.files import read_json
 
-CORES = len(os.sched_getaffinity(0))
+CORES = cpu_count()
 SMALL = PretrainSettings(depth=3, width=96, decoder_depth=1, decoder_width=64, batch_size=16, lr=1e-3)
 
 
@@ -68,6 +69,8 @@ def our_history(settings: PretrainSettings, shards: tuple[UPath, ...], device: t
     with tempfile.TemporaryDirectory() as folder:
         pretrain(PretrainJob(settings, 0, shards, shards[:1], UPath(folder), TILE_PX, None), device, CORES)
         release_memory()
+        if warnings := read_json(UPath(folder, "progress.json"))["warnings"]:
+            raise RuntimeError(f"This run is not the one to time. {warnings[0]}")
         return pd.read_csv(Path(folder, "history.csv"))
 
 

@@ -1,7 +1,4 @@
-"""What a machine computes fastest with: its floating-point type, and whether it can run Triton kernels."""
-
-import importlib.util
-import shutil
+"""The floating-point type that a machine computes fastest with."""
 
 import torch
 
@@ -24,8 +21,3 @@ def autocast(device: torch.device | str) -> torch.autocast:
     """Return a context in which float32 modules compute in `compute_dtype(device)`."""
     enabled = compute_dtype(device) == torch.bfloat16
     return torch.autocast(torch.device(device).type, dtype=torch.bfloat16, enabled=enabled)
-
-
-def can_run_triton() -> bool:
-    """Triton builds its launchers with a C compiler, which slim images lack."""
-    return bool(importlib.util.find_spec("triton") and (shutil.which("gcc") or shutil.which("clang")))

@@ -1,3 +1,7 @@
+import itertools
+import threading
+from functools import partial
+
 import h5py
 import numpy as np
 import pytest
@@ -9,9 +13,11 @@ from tests.drawn_slides import glass, source_of, tissue_on_glass, write_slide
 from tests.encoders.small_encoders import by_timm, relative_error, write_encoder
 from wisemae_ray.config.embed import EmbedSettings
 from wisemae_ray.config.tiles import TileSettings
+from wisemae_ray.encoders import loading
 from wisemae_ray.encoders.embedding import embed_slide
 from wisemae_ray.encoders.loading import load_encoder
 from wisemae_ray.errors import SlideError
+from wisemae_ray.slides import squares
 from wisemae_ray.workspace.files import as_path
 
 
@@ -53,6 +59,32 @@ def test_the_selected_bag_is_part_of_the_whole_and_can_be_stored_in_half_the_spa
     assert len(bags["selected"]) == 16
     for corner, features in bags["selected"].items():
         np.testing.assert_allclose(features, bags["all"][corner], atol=2e-3)
+
+
+def test_tiles_are_decoded_while_the_encoder_works(slide, tmp_path, monkeypatch):
+    write_encoder(tmp_path / "encoder")
+    computing, decoded_meanwhile, blocks, overlaps = threading.Event(), threading.Event(), itertools.count(), []
+    resized, features = squares.resized, loading._features
+
+    def hold_back_all_but_the_first_block(images, px):
+        if px == 32 and next(blocks) and computing.wait(10):
+            decoded_meanwhile.set()
+        return resized(images, px)
+
+    def compute(*arguments):
+        computing.set()
+        overlaps.append(decoded_meanwhile.wait(10))
+        return features(*arguments)
+
+    monkeypatch.setattr(squares, "resized", hold_back_all_but_the_first_block)
+    monkeypatch.setattr(loading, "_features", compute)
+    monkeypatch.setattr("wisemae_ray.selection.bags.read_squares", partial(squares.read_squares, block_bytes=1))
+    settings = EmbedSettings(batch_size=1)
+    encoder = load_encoder(str(tmp_path / "encoder"), 0, "cpu", settings)
+
+    embed_slide(source_of(slide), encoder, TileSettings(), settings, as_path(tmp_path), seed=0, threads=1)
+
+    assert overlaps[0]
 
 
 def test_glass_gets_a_thumbnail_and_no_features(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.encoders.conftest import COMMIT
 from tests.encoders.small_encoders import random_tiles, write_encoder
+from wisemae_ray.encoders import backbone
 from wisemae_ray.encoders.identity import check_encoder, identify, tile_flops
 from wisemae_ray.encoders.loading import load_encoder
 from wisemae_ray.errors import InputError
@@ -76,6 +77,19 @@ def test_flops_are_those_of_the_matrix_products(tmp_path):
     block = tokens * 12 * width**2 + 2 * tokens**2 * width
 
     assert tile_flops(str(tmp_path)) == 2 * (patches * 192 * width + 2 * block)
+
+
+def test_each_version_of_an_encoder_is_loaded_once_to_be_checked_and_counted(tmp_path, monkeypatch):
+    loaded, load = [], backbone.load_backbone
+    monkeypatch.setattr(backbone, "load_backbone", lambda spec, seed: loaded.append(spec) or load(spec, seed))
+    counts = []
+
+    for depth in (1, 2):
+        write_encoder(tmp_path, depth=depth)
+        check_encoder(str(tmp_path))
+        counts.append(tile_flops(f"local-dir:{tmp_path}"))
+
+    assert len(loaded) == 2 and counts[0] < counts[1]
 
 
 def test_identifying_imports_no_torch(tmp_path):

@@ -6,6 +6,7 @@ from huggingface_hub import constants
 
 from tests.encoders.small_encoders import by_timm, fetch_resnet18, random_tiles, relative_error, write_encoder
 from wisemae_ray.config.embed import EmbedSettings
+from wisemae_ray.encoders import tuning
 from wisemae_ray.encoders.backbone import load_backbone, save_backbone
 from wisemae_ray.encoders.loading import load_encoder
 from wisemae_ray.errors import InputError
@@ -36,6 +37,35 @@ def test_a_folder_gives_timms_features(tmp_path, variant, device, tolerance):
     assert (exact.tile_px, exact.dim) == (32, 32)
     assert relative_error(exact(tiles), expected) < 1e-5
     assert relative_error(fast(tiles), expected) < tolerance
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_gpus_fused_blocks_give_timms_features_on_a_cpu(tmp_path, monkeypatch, variant):
+    fused_vit = pytest.importorskip("wisemae_ray.encoders.fused_vit")
+    monkeypatch.setattr(tuning, "_can_run_triton", lambda: True)
+    monkeypatch.setattr(fused_vit, "offset_norm", lambda rows, offset, norm: norm(rows + offset).to(rows.dtype))
+    tiles = random_tiles(3)
+    expected = by_timm(write_encoder(tmp_path, **VARIANTS[variant]), tiles)
+    backbone = load_backbone(str(tmp_path), 0)
+
+    fused = tuning.tune(backbone, torch.device("cpu"), torch.float16)
+
+    assert fused == (variant != "normalised queries")
+    with torch.autocast("cpu", torch.float16):
+        assert relative_error(backbone(torch.from_numpy(tiles)).float().numpy(), expected) < 0.004
+
+
+@pytest.mark.gpu
+def test_an_encoder_outlives_one_that_was_loaded_before_it(tmp_path):
+    write_encoder(tmp_path, embed_dim=512)
+    first, second = (load_encoder(str(tmp_path), 0, "cuda") for _ in range(2))
+    tiles = random_tiles(9)
+    expected = first(tiles)
+
+    del first
+    torch.cuda.empty_cache()
+
+    np.testing.assert_array_equal(second(tiles), expected)
 
 
 def test_resnet18_gives_timms_features_by_name_and_from_the_hub(monkeypatch):
@@ -132,6 +162,16 @@ def test_weights_that_the_config_leaves_out_are_an_error(tmp_path, edit_config, 
     edit_config(tmp_path, lambda config: config["model_args"].pop("init_values"))
 
     with pytest.raises(InputError, match=r"ls1\.gamma.*model_args"):
+        load_backbone(str(tmp_path), 0)
+
+
+def test_a_flipped_bit_in_weights_that_we_wrote_is_found(tmp_path):
+    save_backbone(load_backbone("random:test_resnet", 0), as_path(tmp_path))
+    content = bytearray((tmp_path / "model.safetensors").read_bytes())
+    content[-100] ^= 1
+    (tmp_path / "model.safetensors").write_bytes(content)
+
+    with pytest.raises(InputError, match=r"model\.safetensors is damaged.*checksum"):
         load_backbone(str(tmp_path), 0)
 
 

@@ -64,6 +64,15 @@ def loss_error(norm_pix, device, dtype):
     return worst_error(*results)
 
 
+def offset_norm_error():
+    from wisemae_ray.encoders.fused_norm import offset_norm
+
+    norm = random_transformer(Stack(depth=1, width=96, heads=3, tokens=5), 0).norm
+    rows, offset = torch.randn(5, 96), torch.randn(96)
+    with torch.no_grad():
+        return worst_error({"normed": offset_norm(rows, offset, norm)}, {"normed": norm(rows + offset)})
+
+
 if __name__ == "__main__":
     import triton.language as tl
 
@@ -84,3 +93,4 @@ if __name__ == "__main__":
         print(*worst_error(outputs_and_gradients(transformer, fused_transform(transformer), tokens), expected))
     for norm_pix in (False, True):
         print(*loss_error(norm_pix, "cpu", torch.float32))
+    print(*offset_norm_error())

@@ -14,6 +14,7 @@ from wisemae_ray.pretraining.job import PretrainJob
 from wisemae_ray.pretraining.loader import Batch
 from wisemae_ray.pretraining.loop import pretrain
 from wisemae_ray.pretraining.trainer import Trainer
+from wisemae_ray.workspace.files import read_json
 
 PX = 64
 CPU = torch.device("cpu")
@@ -58,6 +59,10 @@ def losses_of(job):
         history = pd.read_csv(file)
     assert history.step.tolist() == list(range(1, len(history) + 1))
     return history.loss.to_numpy()
+
+
+def warnings_of(job):
+    return read_json(job.folder / "progress.json")["warnings"]
 
 
 def weights_of(job):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +9,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.pretraining.cpu_graphs import add_norm, fuse_on_cpu
 from tests.pretraining.fused_check import loss_error, outputs_and_gradients, random_transformer, worst_error
-from tests.pretraining.helpers import CPU, interrupt, job_in, losses_of, run_with
+from tests.pretraining.helpers import CPU, assert_same_run, interrupt, job_in, losses_of, run_with, warnings_of
+from wisemae_ray.config.pretrain import PretrainSettings
+from wisemae_ray.precision import compute_dtype
 from wisemae_ray.pretraining.architecture import Stack
 from wisemae_ray.pretraining.checkpoints import all_finite, load_latest
 from wisemae_ray.pretraining.job import DivergedError
 from wisemae_ray.pretraining.loop import pretrain
+from wisemae_ray.pretraining.objectives import build_objective
 from wisemae_ray.pretraining.team import Team
 
 pytest.importorskip("triton")
@@ -30,7 +35,7 @@ def test_the_kernels_equal_the_plain_layers_in_tritons_interpreter():
     )
 
     errors = [float(line.split()[0]) for line in printed.splitlines()]
-    assert len(errors) == 5 and max(errors) < 5e-4, printed
+    assert len(errors) == 6 and max(errors) < 5e-4, printed
 
 
 @pytest.mark.gpu
@@ -42,7 +47,7 @@ def test_recorded_blocks_are_as_close_to_float32_as_autocast_is(stack, skipped):
     from wisemae_ray.pretraining.fused.recording import record
 
     transformer = random_transformer(stack, skipped).to(GPU)
-    recorded = record(transformer, tiles=16)
+    recorded = record(transformer, 16, torch.bfloat16)
     for tiles in (16, 13):
         tokens = torch.randn(tiles, stack.tokens, stack.width, device=GPU).bfloat16()
         expected = outputs_and_gradients(transformer, transformer.transform, tokens)
@@ -61,33 +66,100 @@ def test_the_fused_loss_equals_the_plain_one(norm_pix):
     assert loss_error(norm_pix, GPU, torch.bfloat16)[0] < 1e-3
 
 
-@pytest.fixture
-def nccl_group(tmp_path, monkeypatch):
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
-    dist.init_process_group("nccl", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
-    monkeypatch.setattr(Team, "current", lambda: Team(0, 1, distributed=True))  # So that one GPU can test DDP.
-    yield
-    dist.destroy_process_group()
+@contextmanager
+def group_of_one(device, folder, monkeypatch):
+    """Put DDP and the collectives on a lone worker, so that one device can test them."""
+    for name, value in {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(Team, "current", lambda: Team(0, 1, distributed=True))
+    store = dist.FileStore(str(folder / "store"), 1)
+    dist.init_process_group("gloo" if device == CPU else "nccl", store=store, rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("objective", "micro_batch"), [("mae", 5), ("contrastive", 3), ("gcmae", None)])
-def test_a_resumed_run_under_nccl_follows_the_cpus_curve(
-    tmp_path, shards, monkeypatch, request, objective, micro_batch
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=pytest.mark.gpu)], ids=str)
+@pytest.mark.parametrize(
+    ("objective", "micro_batch", "ddp"),
+    [("mae", 5, False), ("mae", 5, True), ("contrastive", 3, True), ("gcmae", None, True)],
+)
+def test_a_resumed_run_on_graphs_follows_the_plain_curve(
+    tmp_path, shards, monkeypatch, device, objective, micro_batch, ddp
 ):
-    common = {"objective": objective, "batch_size": 13, "depth": 5, "lr": 1e-3}
-    on_cpu = job_in(tmp_path / "cpu", shards, **common)
-    on_gpu = job_in(tmp_path / "gpu", shards, precision="auto", micro_batch=micro_batch, **common)
-    pretrain(on_cpu, CPU, threads=1)
-    request.getfixturevalue("nccl_group")
-    interrupt(on_gpu, monkeypatch, at=7, device=GPU)
-    taken = []
+    common = {"objective": objective, "batch_size": 13, "depth": 5, "lr": 1e-3, "max_steps": 6, "checkpoint_every": 3}
+    plain = job_in(tmp_path / "plain", shards, **common)
+    precision = "float32" if device == CPU else "auto"
+    fused = job_in(tmp_path / "fused", shards, precision=precision, micro_batch=micro_batch, **common)
+    pretrain(plain, CPU, threads=1)
+    if device == CPU:
+        fuse_on_cpu(monkeypatch)
+    taken = {}
 
-    run_with(on_gpu, monkeypatch, lambda _, step: taken.append(step), GPU)
+    def note(trainer, step):
+        taken[step] = bool(trainer.objective.autoencoder.encoder.recorded)
 
-    assert taken[0] == 5
-    np.testing.assert_allclose(losses_of(on_gpu), losses_of(on_cpu), rtol=0.02)
+    with group_of_one(device, tmp_path, monkeypatch) if ddp else nullcontext():
+        interrupt(fused, monkeypatch, at=5, device=device)
+        run_with(fused, monkeypatch, note, device)
+
+    assert warnings_of(fused) == []
+    assert taken == dict.fromkeys([4, 5, 6], device == CPU or compute_dtype(device) == torch.bfloat16)
+    np.testing.assert_allclose(losses_of(fused), losses_of(plain), rtol=1e-4 if device == CPU else 0.02)
+
+
+def add_norm_without_the_bias(stream, norm, branch=None, branch_bias=None):
+    return add_norm(stream, norm, branch, None if branch is None else branch_bias - branch_bias.detach())
+
+
+def add_norm_that_is_wrong_far_into_the_batch(stream, norm, branch=None, branch_bias=None):
+    summed, normed = add_norm(stream, norm, branch, branch_bias)
+    return summed, torch.cat([normed[:8], normed[8:].detach()])
+
+
+def add_norm_that_does_not_compile(*arguments):
+    raise subprocess.CalledProcessError(1, "gcc")
+
+
+@pytest.mark.parametrize(
+    ("faulty", "named"),
+    [
+        (add_norm_without_the_bias, "was off by"),
+        (add_norm_that_is_wrong_far_into_the_batch, "the gradient of"),
+        (add_norm_that_does_not_compile, "gcc"),
+    ],
+)
+def test_a_faulty_kernel_gives_a_warning_and_the_plain_run(tmp_path, shards, monkeypatch, faulty, named):
+    plain, fused = (job_in(tmp_path / name, shards, max_steps=2) for name in "ab")
+    pretrain(plain, CPU, threads=1)
+    fuse_on_cpu(monkeypatch)
+    monkeypatch.setattr("wisemae_ray.pretraining.fused.blocks.add_norm", faulty)
+
+    pretrain(fused, CPU, threads=1)
+
+    (warning,) = warnings_of(fused)
+    assert named in warning and "plain layers" in warning
+    assert_same_run(fused, plain)
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param(CPU, marks=pytest.mark.slow), pytest.param(GPU, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize(
+    ("changes", "tile_px"), [({}, 224), ({"model": "small", "mask_ratio": 0.5, "norm_pix": True}, 256)]
+)
+def test_real_models_pass_the_trial_in_bfloat16_with_room_to_spare(monkeypatch, device, changes, tile_px):
+    from wisemae_ray.pretraining.fused import fusing
+
+    if device == CPU:
+        fuse_on_cpu(monkeypatch)
+    monkeypatch.setattr(fusing, "_MOST_ERROR", fusing._MOST_ERROR / 2)
+    model = build_objective(PretrainSettings(**changes), tile_px, tiles=1, seed=0).autoencoder.to(device)
+
+    fusing.fuse(model, 4 if device == CPU else 130, torch.bfloat16)
+
+    assert model.encoder.recorded and model.decoder.recorded
 
 
 @pytest.mark.gpu

@@ -118,9 +118,11 @@ def test_closing_the_loader_ends_its_threads(shards):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("loader")]
 
 
-@pytest.mark.parametrize("damage", ["flipped bit", "bad footer", "cut short", "empty", "no JPEG", "small tiles"])
+@pytest.mark.parametrize(
+    "damage", ["flipped bit", "bad footer", "cut short", "empty", "no JPEG", "small tiles", "large tiles"]
+)
 def test_a_damaged_shard_is_named(tmp_path, damage):
-    (path,) = drawn_shards(tmp_path, [12], px=32 if damage == "small tiles" else PX)
+    (path,) = drawn_shards(tmp_path, [12], px={"small tiles": 32, "large tiles": 96}.get(damage, PX))
     content = bytearray(path.read_bytes())
     if damage == "flipped bit":
         content[len(content) // 2] ^= 1

@@ -58,6 +58,7 @@ def _arrange_death(during, number):
         save_file(state, path, metadata)
         if during == "checkpoint" and len(state["history"]) == number:
             os.truncate(path, Path(path).stat().st_size // 2)
+            Path(path).with_name(".tmpA1b2C3").touch()  # As safetensors leaves it.
             os.kill(os.getpid(), signal.SIGKILL)
 
     Trainer.step, safetensors.torch.save_file = step_or_die, save_or_die

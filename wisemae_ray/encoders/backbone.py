@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import timm
 import torch
 from torch import Tensor, nn
@@ -24,7 +23,8 @@ from wisemae_ray.encoders.sources import (
     parse_spec,
 )
 from wisemae_ray.errors import InputError
-from wisemae_ray.workspace.files import local_copy, write_bytes, write_json
+from wisemae_ray.workspace.files import local_copy, write_json
+from wisemae_ray.workspace.tensors import read_tensors, write_tensors
 
 MAX_TILE_PX = 2048
 
@@ -80,8 +80,8 @@ def load_backbone(spec: str, seed: int) -> Backbone:
 
 def save_backbone(backbone: Backbone, folder: UPath) -> None:
     """Write a timm folder that `load_backbone` reads on any machine."""
-    weights = {name: value.to("cpu", copy=True).contiguous() for name, value in backbone.model.state_dict().items()}
-    write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(weights))
+    # Copies, since safetensors refuses weights that are tied.
+    write_tensors(folder / WEIGHTS_FILE, {name: value.clone() for name, value in backbone.model.state_dict().items()})
     write_json(folder / CONFIG_FILE, backbone.config)
 
 
@@ -121,15 +121,16 @@ def _registered_defaults(name: str) -> Any:
 
 def _read_weights(path: UPath) -> dict[str, Tensor]:
     try:
+        if path.suffix == ".safetensors":
+            return read_tensors(path)
         with local_copy(path) as file:
-            if file.suffix == ".safetensors":
-                return safetensors.torch.load_file(file)
             # Only hub repositories get here: several foundation models are published in no other form.
             weights: dict[str, Tensor] = torch.load(file, map_location="cpu", weights_only=True)
             return weights
-    except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError) as error:
+    except (ValueError, pickle.UnpicklingError, RuntimeError) as error:
         raise InputError(
-            f"{path} is damaged, or holds more than tensors ({str(error).splitlines()[0][:200]}). Fetch it again."
+            f"{path} is damaged, or holds more than tensors ({str(error).splitlines()[0][:200]}). Fetch it again. "
+            "If a workspace trained it, delete its folder model/ and run again: the last checkpoint restores it."
         ) from error
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wisemae_ray.cuda_graphs import Recorder
+
 SLOTS = 3  # One batch is being filled, one uploaded and one computed.
 
 
@@ -32,11 +34,11 @@ class GpuQueue:
         self._forward = forward
         self._input = torch.zeros(shape, dtype=torch.uint8, device=device)
         self._uploads = torch.cuda.Stream(device)
-        self._output = forward(self._input)  # Also loads the kernels, which recording cannot.
-        self._graph = torch.cuda.CUDAGraph() if record else None
-        if self._graph:
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-                self._output = forward(self._input)
+        self._graph: torch.cuda.CUDAGraph | None = None
+        with torch.cuda.device(device):  # Triton and graphs use the current GPU, wherever their tensors are.
+            self._output = forward(self._input)
+            if record:
+                self._graph, self._output = Recorder().record(lambda: forward(self._input))
         self._slots = deque(
             _Slot(
                 torch.zeros(shape, dtype=torch.uint8, pin_memory=True),
@@ -67,14 +69,15 @@ class GpuQueue:
     def _start(self, slot: _Slot) -> _Slot:
         with torch.cuda.stream(self._uploads):
             slot.tiles.copy_(slot.host_tiles, non_blocking=True)
-        torch.cuda.current_stream().wait_stream(self._uploads)
+        computing = torch.cuda.current_stream(self._input.device)
+        computing.wait_stream(self._uploads)
         self._input.copy_(slot.tiles)
         if self._graph:
             self._graph.replay()
         else:
             self._output = self._forward(self._input)
         slot.host_features.copy_(self._output, non_blocking=True)
-        slot.done.record()
+        slot.done.record(computing)
         return slot
 
 

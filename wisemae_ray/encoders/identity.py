@@ -46,13 +46,18 @@ def identify(spec: str, seed: int) -> EncoderIdentity:
 
 def check_encoder(spec: str) -> None:
     """Raise InputError unless the encoder can be fetched and its weights fit it."""
-    from wisemae_ray.encoders.backbone import load_backbone
-
-    load_backbone(spec, seed=0)
+    tile_flops(spec)
 
 
 def tile_flops(spec: str) -> float:
     """Count the floating-point operations that embedding one tile takes."""
+    identity = identify(spec, seed=0)
+    return _count_flops(identity.spec, identity.digest)
+
+
+@functools.cache
+def _count_flops(spec: str, _digest: str) -> float:
+    """Loading takes seconds, so each version of an encoder is checked and counted once."""
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode

@@ -1,6 +1,7 @@
 """A frozen encoder, ready on its device."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,15 +25,17 @@ class Encoder:
 
     def __init__(self, backbone: Backbone, name: str, device: str, settings: EmbedSettings) -> None:
         self.name, self.tile_px, self.dim = name, backbone.tile_px, backbone.dim
-        self._backbone, self._device = backbone.eval(), torch.device(device)
-        on_gpu = self._device.type == "cuda"
+        where = torch.device(device)
+        on_gpu = where.type == "cuda"
         # Inference needs no bfloat16 range, so a GPU can keep three more bits at the same speed.
         fastest = torch.float16 if on_gpu else compute_dtype(device)
-        self._dtype = fastest if settings.precision == "auto" else torch.float32
-        fused = tune(backbone, self._device, self._dtype)
-        batch_size = settings.batch_size or max(1, _BATCH_PIXELS[self._device.type] // self.tile_px**2)
+        dtype = fastest if settings.precision == "auto" else torch.float32
+        fused = tune(backbone.eval(), where, dtype)
+        # No method: that would make a cycle with the queue, and keep a dropped encoder's GPU memory.
+        self._forward = partial(_features, backbone, dtype)
+        batch_size = settings.batch_size or max(1, _BATCH_PIXELS[where.type] // self.tile_px**2)
         self._batch_shape = (batch_size, self.tile_px, self.tile_px, 3)
-        self._queue = GpuQueue(self._forward, self._batch_shape, self._device, record=fused) if on_gpu else None
+        self._queue = GpuQueue(self._forward, self._batch_shape, where, record=fused) if on_gpu else None
 
     def __call__(self, tiles: np.ndarray) -> np.ndarray:
         return np.concatenate([np.empty((0, self.dim), np.float32), *self.stream([tiles])])
@@ -47,11 +50,12 @@ class Encoder:
         while count := fill(batch):
             yield self._forward(torch.from_numpy(batch[:count])).numpy()
 
-    def _forward(self, tiles: Tensor) -> Tensor:
-        mixed = self._dtype != torch.float32
-        with torch.no_grad(), torch.autocast(self._device.type, self._dtype, enabled=mixed, cache_enabled=False):
-            features: Tensor = self._backbone(tiles)
-        return features.float().contiguous()
+
+def _features(backbone: Backbone, dtype: torch.dtype, tiles: Tensor) -> Tensor:
+    mixed = dtype != torch.float32
+    with torch.no_grad(), torch.autocast(tiles.device.type, dtype, enabled=mixed, cache_enabled=False):
+        features: Tensor = backbone(tiles)
+    return features.float().contiguous()
 
 
 class _Regrouper:

@@ -7,7 +7,6 @@ from timm.models.vision_transformer import Attention
 from torch import Tensor, nn
 
 from wisemae_ray.encoders.backbone import Backbone
-from wisemae_ray.precision import can_run_triton
 
 _LONGEST_TILE_FOR_PLAIN_ATTENTION_PX = 256
 
@@ -42,8 +41,19 @@ def tune(backbone: Backbone, device: torch.device, dtype: torch.dtype) -> bool:
     return fused
 
 
+def _can_run_triton() -> bool:
+    """Triton's start builds a module with a C compiler and Python's headers. Many machines lack one or the other."""
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()
+    except Exception:
+        return False
+    return True
+
+
 def _fuse_blocks(model: nn.Module) -> bool:
-    if not can_run_triton():
+    if not _can_run_triton():
         return False
     from wisemae_ray.encoders.fused_vit import FusedBlocks, can_fuse
 

@@ -1,21 +1,21 @@
 """Checkpoints: one safetensors file each, written in the background, checked when read."""
 
-import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
 from typing import Self
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 from upath import UPath
 
 from wisemae_ray.console import log
-from wisemae_ray.workspace.files import PARTIAL_SUFFIX, atomic_file, file_sizes, local_copy
+from wisemae_ray.workspace.files import PARTIAL_SUFFIX, file_sizes
+from wisemae_ray.workspace.tensors import read_tensors, write_tensors
 
 FOLDER = "checkpoints"
 KEPT = 2  # The older one serves if the newer is found damaged.
+# A copy that does not block goes to pinned memory, rounded up to a power of two and never given back.
+_MOST_PINNED_BYTES = 1 << 28
 
 
 def load_latest(result: UPath) -> dict[str, Tensor] | None:
@@ -23,8 +23,8 @@ def load_latest(result: UPath) -> dict[str, Tensor] | None:
     for name in sorted(filter(_is_checkpoint, file_sizes(result / FOLDER)), reverse=True):
         path = result / FOLDER / name
         try:
-            return _read(path)
-        except (safetensors.SafetensorError, ValueError) as error:
+            return read_tensors(path)
+        except ValueError as error:
             log.warning("%s is damaged (%s), and is passed over.", path, error)
     return None
 
@@ -48,7 +48,10 @@ class CheckpointWriter:
     def save(self, step: int, state: dict[str, Tensor], final: bool) -> None:
         """Copy the state to host memory, and return while it is written. A final one replaces all others."""
         self._wait()
-        snapshot = {name: value.to("cpu", non_blocking=True, copy=True) for name, value in state.items()}
+        snapshot = {
+            name: value.to("cpu", non_blocking=value.nbytes <= _MOST_PINNED_BYTES, copy=True)
+            for name, value in state.items()
+        }
         if any(value.is_cuda for value in state.values()):
             torch.cuda.synchronize()
         self._writing = self._thread.submit(self._write, step, snapshot, 1 if final else KEPT)
@@ -62,11 +65,10 @@ class CheckpointWriter:
         # The loop learns of a bad loss some steps late, and by then the good checkpoints must not be gone.
         if not all_finite(state):
             return
-        with atomic_file(self._folder / _name(step)) as partial:
-            safetensors.torch.save_file(state, partial, metadata={"crc32": _checksum(state)})
+        write_tensors(self._folder / _name(step), state)
         self._intact = [*self._intact, _name(step)][-keep:]
         for name in file_sizes(self._folder):
-            if name not in self._intact and (_is_checkpoint(name) or name.endswith(PARTIAL_SUFFIX)):
+            if name not in self._intact and (_is_checkpoint(name) or _is_left_by_a_kill(name)):
                 (self._folder / name).unlink(missing_ok=True)
 
 
@@ -75,24 +77,13 @@ def all_finite(state: dict[str, Tensor]) -> bool:
     return all(torch.stack(value.aminmax()).isfinite().all() for value in state.values() if value.numel())
 
 
-def _read(path: UPath) -> dict[str, Tensor]:
-    with local_copy(path) as file, safetensors.safe_open(file, "pt") as opened:
-        state = {name: opened.get_tensor(name) for name in opened.offset_keys()}
-        if (opened.metadata() or {}).get("crc32") != _checksum(state):
-            raise ValueError("it does not match its checksum")
-    return state
-
-
-def _checksum(state: dict[str, Tensor]) -> str:
-    checksum = 0
-    for name, value in sorted(state.items()):
-        checksum = zlib.crc32(value.numpy().data, zlib.crc32(f"{name} {list(value.shape)}".encode(), checksum))
-    return str(checksum)
-
-
 def _name(step: int) -> str:
     return f"step-{step:08d}.safetensors"
 
 
 def _is_checkpoint(name: str) -> bool:
     return name.startswith("step-") and name.endswith(".safetensors")
+
+
+def _is_left_by_a_kill(name: str) -> bool:
+    return name.endswith(PARTIAL_SUFFIX) or name.startswith(".tmp")  # safetensors has temporary files of its own.

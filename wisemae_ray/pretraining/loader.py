@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
 
-import cv2
 import numpy as np
+import simplejpeg
 import torch
 from torch import Tensor
 from upath import UPath
@@ -67,6 +67,8 @@ class Loader:
         reads = _LOCAL_READS if all(map(is_local, self._reader.shards)) else _REMOTE_READS
         copying = torch.cuda.Stream(device) if device.type == "cuda" else None
         with _pool(reads) as readers, _pool(1) as planner, _pool(threads) as decoders:
+            if copying:  # A new thread starts on the first GPU, where pinning memory may open a context.
+                planner.submit(torch.cuda.set_device, copying.device).result()
             plans = _ahead(self._plans(steps, readers), _READ_STEPS_AHEAD)
             started = (planner.submit(lambda: self._start(next(plans), decoders, bool(copying))) for _ in steps)
             for pending in _ahead(started, BATCHES_AHEAD):
@@ -113,11 +115,11 @@ class Loader:
 
 
 def decode(jpeg: memoryview, tile_px: int, shard: UPath) -> np.ndarray:
-    # OpenCV hands the GIL over once for a tile, and simplejpeg twice.
-    tile = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
-    if tile is None or tile.shape != (tile_px, tile_px, 3):
-        raise damaged(shard, f"a tile is no JPEG of {tile_px} x {tile_px} pixels")
-    return tile
+    tile = np.empty((tile_px, tile_px, 3), np.uint8)
+    with suppress(ValueError):
+        if simplejpeg.decode_jpeg(jpeg, buffer=tile).shape == tile.shape:
+            return tile
+    raise damaged(shard, f"a tile is no JPEG of {tile_px} x {tile_px} pixels")
 
 
 def _by_symmetry(views: list[View]) -> Iterator[list[int]]:

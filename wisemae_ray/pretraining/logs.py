@@ -1,11 +1,13 @@
 """Keeps history.csv, validation.csv, progress.json, the picture and TensorBoard current, from a thread of its own."""
 
+import logging
 import math
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -29,11 +31,29 @@ _RECENT_STEPS = 50
 _MOST_TENSORBOARD_POINTS = 10_000
 
 
+@contextmanager
+def kept_warnings() -> Iterator[list[str]]:
+    """Nobody reads a Ray worker's output, so its warnings travel to the user in progress.json."""
+    messages: list[str] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            messages.append(record.getMessage())
+        return True
+
+    log.addFilter(keep)
+    try:
+        yield messages
+    finally:
+        log.removeFilter(keep)
+
+
 class Logs:
     """Leaving the context writes everything once more."""
 
-    def __init__(self, folder: UPath, history: History) -> None:
+    def __init__(self, folder: UPath, history: History, warnings: list[str]) -> None:
         self._folder = folder
+        self._warnings = warnings
         self._history = history
         self._charted = len(history.rows)
         self._validations_charted = len(history.validation)
@@ -79,7 +99,8 @@ class Logs:
             rate, waiting = pace(rows[-_RECENT_STEPS:])
             left = (steps - len(rows)) * self._history.batch_size / rate
             figures = {"loss": loss, "tiles_per_second": rate, "waiting_share": waiting, "seconds_left": left}
-            write_json(self._folder / "progress.json", {"step": len(rows), "steps": steps} | figures)
+            state = {"step": len(rows), "steps": steps, **figures, "warnings": self._warnings}
+            write_json(self._folder / "progress.json", state)
 
     def _write_tables(self) -> None:
         rows, validation = self._history.rows, list(self._history.validation)

@@ -13,7 +13,7 @@ from wisemae_ray.pretraining.checkpoints import CheckpointWriter, all_finite, lo
 from wisemae_ray.pretraining.history import History, Moment
 from wisemae_ray.pretraining.job import DivergedError, PretrainJob, check_job
 from wisemae_ray.pretraining.loader import Loader
-from wisemae_ray.pretraining.logs import Logs
+from wisemae_ray.pretraining.logs import Logs, kept_warnings
 from wisemae_ray.pretraining.objectives import build_objective
 from wisemae_ray.pretraining.schedule import batch_size, learning_rate, total_steps
 from wisemae_ray.pretraining.shard_reader import ShardReader
@@ -34,12 +34,14 @@ def pretrain(job: PretrainJob, device: torch.device, threads: int) -> None:
     team, reader = Team.current(), ShardReader(job.shards)
     memory_bytes = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
     check_job(job.settings, job.tile_px, reader.tiles, memory_bytes)
-    trainer, history = _start(job, reader.tiles, team, device)
+    with kept_warnings() as warnings:
+        trainer, history = _start(job, reader.tiles, team, device)
+    warnings = team.collect(warnings)
     remaining = range(len(history.rows), history.steps)
     loader = Loader(reader, job.settings, job.tile_px, job.seed, team.share(history.batch_size))
     with ExitStack() as resources:
         batches = resources.enter_context(closing(loader.batches(remaining, threads, device)))
-        records = _Records(job, trainer, history, resources) if team.rank == 0 else None
+        records = _Records(job, trainer, history, warnings, resources) if team.rank == 0 else None
         for done in remaining:
             asked = Moment(device)
             batch = next(batches)
@@ -82,11 +84,13 @@ def _start(job: PretrainJob, tiles: int, team: Team, device: torch.device) -> tu
 class _Records:
     """What the first worker does between steps. All workers hold the same state, so it needs none of the others."""
 
-    def __init__(self, job: PretrainJob, trainer: Trainer, history: History, resources: ExitStack) -> None:
+    def __init__(
+        self, job: PretrainJob, trainer: Trainer, history: History, warnings: list[str], resources: ExitStack
+    ) -> None:
         self._job = job
         self._trainer = trainer
         self._history = history
-        self._logs = resources.enter_context(Logs(job.folder, history))
+        self._logs = resources.enter_context(Logs(job.folder, history, warnings))
         self._checkpoints = resources.enter_context(CheckpointWriter(job.folder, len(history.rows)))
         self._saved_at = time.monotonic()
         sampled = ShardReader(job.validation_shards)

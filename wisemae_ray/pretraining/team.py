@@ -30,6 +30,13 @@ class Team:
             dist.all_reduce(values)
         return values
 
+    def collect(self, messages: list[str]) -> list[str]:
+        """Return the distinct messages of all workers."""
+        of_each = [messages] * self.size
+        if self.distributed:
+            dist.all_gather_object(of_each, messages)
+        return list(dict.fromkeys(message for own in of_each for message in own))
+
     def agrees_on(self, number: int, device: torch.device) -> bool:
         numbers = torch.zeros(self.size, dtype=torch.int64, device=device)
         numbers[self.rank] = number

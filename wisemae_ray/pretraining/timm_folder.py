@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import safetensors.torch
 from upath import UPath
 
 from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.encoders.sources import CONFIG_FILE, WEIGHTS_FILE
 from wisemae_ray.pretraining.architecture import PATCH_PX, PIXEL_MEAN, PIXEL_STD, Architecture
 from wisemae_ray.pretraining.model import Encoder
-from wisemae_ray.workspace.files import write_bytes, write_json
+from wisemae_ray.workspace.files import write_json
+from wisemae_ray.workspace.tensors import write_tensors
 
 
 def timm_config(settings: PretrainSettings, tile_px: int) -> dict[str, Any]:
@@ -30,5 +30,5 @@ def timm_config(settings: PretrainSettings, tile_px: int) -> dict[str, Any]:
 
 
 def save_encoder(encoder: Encoder, settings: PretrainSettings, tile_px: int, mpp: float | None, folder: UPath) -> None:
-    write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(encoder.state_dict()))
+    write_tensors(folder / WEIGHTS_FILE, encoder.state_dict())
     write_json(folder / CONFIG_FILE, timm_config(settings, tile_px) | {"wisemae": {"mpp": mpp, "tile_px": tile_px}})

@@ -1,6 +1,7 @@
 """One optimiser step on a global batch, however workers and micro-batches divide it."""
 
 import math
+import textwrap
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 
@@ -10,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.console import log
-from wisemae_ray.precision import can_run_triton, compute_dtype
+from wisemae_ray.errors import is_machines_fault
+from wisemae_ray.precision import compute_dtype
 from wisemae_ray.pretraining.loader import Batch
 from wisemae_ray.pretraining.objectives import Contrastive, Objective
 from wisemae_ray.pretraining.team import Team
@@ -30,7 +32,7 @@ class Trainer:
         self._team = team
         self._dtype = compute_dtype(device) if settings.precision == "auto" else torch.float32
         self.micro_batch = self._divide(team.share(batch_size), batch_size, settings.micro_batch or self._most_tiles())
-        if settings.fused and device.type == "cuda" and self._dtype == torch.bfloat16:
+        if settings.fused and _suits_fusing(device, self._dtype):
             self._fuse()
         self._parallel = _data_parallel(objective) if team.distributed else None
         # DDP lays its buckets out anew after its first pass, which changes the order of a sum over three workers
@@ -87,12 +89,18 @@ class Trainer:
             }
 
     def _fuse(self) -> None:
-        if can_run_triton():
+        try:
             from wisemae_ray.pretraining.fused.fusing import fuse
 
-            fuse(self.objective.autoencoder, self.micro_batch)
-        else:
-            log.warning("Pretraining is much faster with Triton and a C compiler. Install both on the GPU machines.")
+            fuse(self.objective.autoencoder, self.micro_batch, self._dtype)
+        except Exception as error:  # Triton's build, compiler and launcher each have errors of their own.
+            if is_machines_fault(error):
+                raise
+            log.warning(
+                "The fused kernels cannot be used here (%s), so pretraining goes on with plain layers, which are much "
+                "slower. The kernels need Triton, a C compiler and Python's headers on the GPU machines.",
+                f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}",
+            )
 
     def _most_tiles(self) -> int:
         shape = self.objective.autoencoder.shape
@@ -112,6 +120,10 @@ class Trainer:
             splits = torch.tensor(sum(start % group for start in share[::size]), device=self.device)
             self.objective.splits_groups = bool(self._team.add_up(splits))
         return size
+
+
+def _suits_fusing(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype == torch.bfloat16
 
 
 def _data_parallel(module: nn.Module) -> DistributedDataParallel:

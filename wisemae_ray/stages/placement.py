@@ -4,10 +4,11 @@ from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import Any
 
+from joblib import cpu_count
+
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import progress
 from wisemae_ray.stages.cluster import connect, has_local_gpu, uses_cluster
-from wisemae_ray.stages.embedded import local_cores
 from wisemae_ray.stages.trials import fair_share, run_trials
 
 Call = Callable[[str, int], Any]  # Takes the device and a number of threads. It may be a generator, as in `run_trials`.
@@ -32,7 +33,7 @@ def local_device(config: Config) -> str:
 
 def _run_here(call: Call, device: str, description: str) -> Any:
     try:
-        outcome = call(device, local_cores())
+        outcome = call(device, cpu_count())
         if not isinstance(outcome, Generator):
             return outcome
         with progress(description, 100, "%") as advance:

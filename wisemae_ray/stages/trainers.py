@@ -17,7 +17,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, progress
-from wisemae_ray.errors import InputError, is_machines_fault
+from wisemae_ray.errors import InputError, StorageError, disk_fault, is_machines_fault, storage_errors
 from wisemae_ray.pretraining.job import DivergedError, PretrainJob, is_finished
 from wisemae_ray.pretraining.schedule import batch_size, total_steps
 from wisemae_ray.stages.cluster import Hardware, connect
@@ -63,6 +63,7 @@ def train_all(config: Config, pretrainings: Sequence[Pretraining]) -> dict[str, 
         while pretraining := waiting.get():
             begun[pretraining.result.key] = pretraining
             try:
+                pretraining.result.begin()  # Unlike the lock, this names a workspace that cannot be written.
                 with exclusive(pretraining.job.folder), pretraining.result.working():
                     if not is_finished(pretraining.job.folder):  # Another command may have done it meanwhile.
                         _train(config, pretraining, at_once)
@@ -71,6 +72,7 @@ def train_all(config: Config, pretrainings: Sequence[Pretraining]) -> dict[str, 
 
     threads = [threading.Thread(target=take_turns, daemon=True) for _ in range(at_once)]
     states = {pretraining.result.key: _state(pretraining) for pretraining in pretrainings}
+    earlier, warned = dict(states), set[str]()
     shown = sum(state["step"] for state in states.values())
     with progress("pretrain", sum(pretraining.steps for pretraining in pretrainings), "steps", shown) as advance:
         for thread in threads:
@@ -80,6 +82,8 @@ def train_all(config: Config, pretrainings: Sequence[Pretraining]) -> dict[str, 
             for key, pretraining in list(begun.items()):
                 if states[key]["step"] < pretraining.steps and (state := _state(pretraining))["step"]:
                     states[key] = state
+                    if state != earlier[key]:
+                        _pass_on(state["warnings"], warned)
             step = sum(state["step"] for state in states.values())
             advance(step - shown, _describe(*states.values()) if len(states) == 1 else f"{len(states)} encoders")
             shown = step
@@ -91,6 +95,13 @@ def _state(pretraining: Pretraining) -> dict[str, Any]:
         return dict(read_json(pretraining.job.folder / "progress.json"))
     except Exception:  # It is not written yet, or the store is failing for now. Neither may end a long training.
         return {"step": 0}
+
+
+def _pass_on(warnings: list[str], warned: set[str]) -> None:
+    for warning in warnings:
+        if warning not in warned:
+            warned.add(warning)
+            log.warning("%s", warning)
 
 
 def _describe(state: dict[str, Any]) -> str:
@@ -108,15 +119,28 @@ def _train(config: Config, pretraining: Pretraining, at_once: int) -> None:
             _fit(config, pretraining, connect(config), at_once)
             return
         except ray.train.TrainingFailedError as error:
-            for cause in getattr(error, "worker_failures", {}).values():
-                if isinstance(cause, InputError | DivergedError):
+            causes = getattr(error, "worker_failures", {}).values()
+            for cause in causes:
+                if isinstance(cause, InputError | DivergedError) or disk_fault(cause):
                     raise cause from None
                 if is_machines_fault(cause):
-                    raise RuntimeError(f"Pretraining in {pretraining.job.folder} failed: {cause}") from None
+                    raise RuntimeError(
+                        f"Pretraining in {pretraining.job.folder} failed: {cause}{_remedy(cause)}"
+                    ) from None
             fruitless = 0 if _state(pretraining)["step"] > before else fruitless + 1
             if fruitless == _MOST_FRUITLESS_STARTS:
+                if outage := next((cause for cause in causes if isinstance(cause, StorageError)), None):
+                    raise outage from None
                 raise RuntimeError(f"Pretraining in {pretraining.job.folder} failed. {error}") from error
             log.warning("A pretraining worker was lost. Going on from the last checkpoint.")
+
+
+def _remedy(cause: BaseException) -> str:
+    if isinstance(cause, torch.OutOfMemoryError):
+        return "\nSet pretrain.micro_batch, or lower it, and run this again."
+    if isinstance(cause, torch.AcceleratorError):
+        return "\nIf the GPU is sound, run this again with --pretrain.fused false."
+    return ""
 
 
 def _fit(config: Config, pretraining: Pretraining, hardware: Hardware, at_once: int) -> None:
@@ -155,7 +179,8 @@ def _worker(arguments: dict[str, Any]) -> None:
     from wisemae_ray.pretraining.loop import pretrain
 
     device = ray.train.torch.get_device() if arguments["on_gpu"] else torch.device("cpu")
-    pretrain(arguments["job"], device, arguments["threads"])
+    with storage_errors():
+        pretrain(arguments["job"], device, arguments["threads"])
 
 
 @dataclass

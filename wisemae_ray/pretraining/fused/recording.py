@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wisemae_ray.cuda_graphs import Recorder
 from wisemae_ray.pretraining.fused.blocks import Stage, stages_of
 from wisemae_ray.pretraining.transformer import Transformer
 
@@ -18,17 +19,16 @@ from wisemae_ray.pretraining.transformer import Transformer
 class _Recording:
     """A stage's two graphs, and the tensors at fixed addresses that they read and write."""
 
-    def __init__(self, stage: Stage, inputs: Sequence[Tensor], pool: Any) -> None:
+    def __init__(self, stage: Stage, inputs: Sequence[Tensor], recorder: Recorder) -> None:
         self.parameters = stage.parameters()
         self.inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-        self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.forward, pool, capture_error_mode="thread_local"):
-            self.outputs = stage(*self.inputs)
+        self.forward, self.outputs = recorder.record(lambda: stage(*self.inputs))
 
-    def record_backward(self, output_gradients: Sequence[Tensor], pool: Any) -> Sequence[Tensor]:
+    def record_backward(self, output_gradients: Sequence[Tensor], recorder: Recorder) -> Sequence[Tensor]:
         self.output_gradients = output_gradients
-        with torch.cuda.graph(self.backward, pool, capture_error_mode="thread_local"):
-            self.gradients = torch.autograd.grad(self.outputs, [*self.inputs, *self.parameters], output_gradients)
+        self.backward, self.gradients = recorder.record(
+            lambda: torch.autograd.grad(self.outputs, [*self.inputs, *self.parameters], output_gradients)
+        )
         self.outputs = tuple(output.detach() for output in self.outputs)
         return self.gradients[: len(self.inputs)]
 
@@ -53,18 +53,18 @@ class _Replay(torch.autograd.Function):
         return None, *ctx.recording.gradients
 
 
-def record(transformer: Transformer, tiles: int) -> Callable[[Tensor], Tensor]:
+def record(transformer: Transformer, tiles: int, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """Return `transformer.transform` for up to `tiles` tiles. A call's backward pass must precede the next call."""
     stack, stages = transformer.stack, stages_of(transformer)
-    sample = transformer.norm.weight.new_zeros(tiles, stack.tokens, stack.width, dtype=torch.bfloat16)
+    sample = transformer.norm.weight.new_zeros(tiles, stack.tokens, stack.width, dtype=dtype)
     _compile_kernels(stages, sample)
-    pool = torch.cuda.graph_pool_handle()
+    recorder = Recorder()
     recordings: list[_Recording] = []
     for stage in stages:
-        recordings.append(_Recording(stage, recordings[-1].outputs if recordings else [sample], pool))
+        recordings.append(_Recording(stage, recordings[-1].outputs if recordings else [sample], recorder))
     gradients: Sequence[Tensor] = [torch.empty_like(recordings[-1].outputs[0])]
     for recording in reversed(recordings):
-        gradients = recording.record_backward(gradients, pool)
+        gradients = recording.record_backward(gradients, recorder)
 
     def transform(tokens: Tensor) -> Tensor:
         # Blank tiles fill up a short micro-batch. Their outputs are dropped, so they add nothing to the gradients.
@@ -83,4 +83,4 @@ def _compile_kernels(stages: Sequence[Stage], sample: Tensor) -> None:
     for stage in stages:
         inputs = [tensor.detach().requires_grad_() for tensor in flowing]
         flowing = stage(*inputs)
-        torch.autograd.grad(flowing, inputs, [torch.zeros_like(output) for output in flowing])
+        torch.autograd.grad(flowing, [*inputs, *stage.parameters()], [torch.zeros_like(output) for output in flowing])
