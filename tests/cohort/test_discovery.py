@@ -35,7 +35,7 @@ def test_a_messy_folder_gives_its_slides_and_names_what_is_left_out(tmp_path):
     assert list(found.paths) == IDS
     assert all(path.exists() for path in found.paths.values())
     assert found.paths["series.1"].is_dir()
-    assert [path.name for path in found.unsupported] == ["new.ome.zarr", "philips.isyntax"]
+    assert "TIFF (2)" in found.notes[0] and "new.ome.zarr, " in found.notes[0] and "philips.isyntax" in found.notes[0]
     for name in ("philips.isyntax", "DX1.svs.partial", "tumor_001_mask.tif", "tumor_001_tissue.tif"):
         assert name in " ".join(found.notes)
 

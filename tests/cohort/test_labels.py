@@ -1,5 +1,3 @@
-import math
-
 import openpyxl
 import pandas as pd
 import pytest
@@ -34,7 +32,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
 
     assert column(cohort, "label") == LABELS
     assert cohort.slides["patient"].tolist() == ["P1", "P2", "P2"]
-    assert cohort.slides["mpp"].tolist() == pytest.approx([0.25, 0.5, math.nan], nan_ok=True)
+    assert cohort.mpps == {"001": 0.25, "b.2": 0.5}
 
 
 def test_a_workbook_with_notes_numbers_and_merged_cells(tmp_path):
@@ -105,7 +103,7 @@ def test_unused_columns_that_look_like_patients_or_a_split_are_named(tmp_path, h
 
     notes = "\n".join(cohort_from(tmp_path, slides, header + rows).notes)
 
-    assert f"choose it with patient_column: {names[0]}." in notes
+    assert f"choose their column with patient_column: {names[0]} of " in notes
     assert f"Column {names[1]} of" in notes
     assert not cohort_from(tmp_path, slides, "patient,slide,label,split\n" + rows).notes
 
@@ -194,3 +192,40 @@ def test_a_gdc_manifest_is_said_to_have_no_labels(tmp_path, real_data):
     path = real_data / "labels/gdc_manifest.2020-09-06-TCGA-LUAD.txt"
     with pytest.raises(InputError, match=r"no column that is known to hold labels.*label_pattern"):
         cohort_from(tmp_path, pd.read_csv(path, sep="\t")["filename"], labels=str(path))
+
+
+NODES = [f"patient_{person:03d}_node_{node}" for person in (4, 17) for node in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("header", "settings"),
+    [("slide_id,label", {}), ("patient,stage", {"slide_column": "patient", "label_column": "stage"})],
+)
+def test_camelyon17_nodes_belong_to_their_patient(tmp_path, header, settings):
+    rows = "patient_004.zip,pN1\n" + "".join(f"{name}.tif,macro\n" for name in NODES)
+
+    cohort = cohort_from(tmp_path, [f"{name}.tif" for name in NODES], f"{header}\n{rows}", **settings)
+
+    assert cohort.slides["patient"].tolist() == ["patient_004"] * 2 + ["patient_017"] * 2
+    assert cohort.classes == ["macro"] and cohort.slides["site"].isna().all()
+
+
+def test_cptac_slides_belong_to_their_case(tmp_path):
+    cohort = cohort_from(tmp_path, ["C3L-00001-21.svs", "C3L-00001-26.svs", "C3N-00002-21.svs"], label_pattern="C3[LN]")
+
+    assert cohort.slides["patient"].tolist() == ["C3L-00001", "C3L-00001", "C3N-00002"]
+    assert not cohort.notes
+
+
+def test_slides_without_patients_are_never_split_in_silence(tmp_path):
+    by_table = cohort_from(tmp_path, ["a1.svs", "b1.svs"], "slide_id,label\na1,x\nb1,y\n")
+    by_pattern = cohort_from(tmp_path, [], label_pattern="^[ab]")
+
+    assert all("No patient is given for 2 slides" in cohort.notes[0] for cohort in (by_table, by_pattern))
+
+
+@pytest.mark.parametrize("blank", ["[Not Evaluated]", "[Unknown]", "[Discrepancy]", "not reported", "Unknown"])
+def test_the_blanks_of_clinical_sheets_are_no_class(tmp_path, blank):
+    cohort = cohort_from(tmp_path, ["a.svs", "b.svs", "c.svs"], f"slide,label\na,Positive\nb,{blank}\nc,Negative\n")
+
+    assert cohort.classes == ["Negative", "Positive"]

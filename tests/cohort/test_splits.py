@@ -183,7 +183,7 @@ def test_nobody_moves_as_slides_come_and_go_and_labels_change(split, settings):
 
 def test_a_damaged_record_is_refused_not_redrawn(split, tmp_path):
     split(rows_of(20))
-    [record] = (tmp_path / "out/splits").iterdir()
+    [record] = (tmp_path / "out/splits").glob("*.csv")
     record.write_text(record.read_text()[:-4])
     with pytest.raises(InputError, match="damaged"):
         split(rows_of(20))
@@ -282,3 +282,16 @@ def test_the_published_lung_split_overlaps_and_runs_with_drop(split, tmp_path, r
     kept = published[rank == rank.groupby(published["slide_id"].str[:12]).transform("max")]
     assert by_slide(table) == by_slide(kept.assign(fold=0))
     check_trainable(table)
+
+
+def test_a_fold_column_is_pointed_out_and_as_a_split_file_tests_each_fold_in_turn(split, tmp_path):
+    folds = {f"s{n:02d}": n % 3 if n < 27 else -1 for n in range(30)}
+    table = "slide_id,label,fold\n" + "".join(f"{name},{'ab'[at % 2]},{folds[name]}\n" for at, name in enumerate(folds))
+    cohort = cohort_from(tmp_path, [f"{name}.svs" for name in folds], table)
+
+    rows = split(cohort, file=str(tmp_path / "table0.csv"))
+
+    assert "split.file" in cohort.notes[-1]
+    tested = rows[rows.split == "test"]
+    assert dict(zip(tested.slide_id, tested.fold, strict=True)) == {name: at for name, at in folds.items() if at >= 0}
+    check_trainable(rows)

@@ -1,6 +1,5 @@
 """Put slides, tables and file names together into a cohort."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,9 +17,8 @@ from wisemae_ray.config.root import Config
 from wisemae_ray.console import some
 from wisemae_ray.errors import InputError
 
-__all__ = ["Cohort", "describe", "load_cohort", "patient_of"]
-
 _FEWEST_PATIENTS = 6  # Two classes, each in three splits.
+_MOST_SLIDES_A_PATIENT = 15  # On average. A column with fewer values than that allows holds some category.
 
 
 def load_cohort(config: Config) -> Cohort:
@@ -52,8 +50,8 @@ def load_cohort(config: Config) -> Cohort:
         notes += counted(
             "Slides with a blank label, so unlabelled", [name for name in unlabelled if name in facts.described]
         )
-    if not facts.values["patient"] and not all(map(barcode_patient, paths)):
-        notes += _possible_patient_columns(tables)
+    if not facts.values["patient"] and cohort.classes and not config.model:
+        notes += _ungrouped_slides(tables, [name for name in paths if not barcode_patient(name)])
     if not (facts.values["split"] or config.split.file or config.split.test_pattern):
         notes += _possible_split_columns(tables)
 
@@ -73,7 +71,10 @@ def describe(paths: Mapping[str, UPath], facts: Facts, other_labels: Mapping[str
     site_spelling = usual_spellings(sites.values())
 
     def patient(slide_id: str) -> str:
-        return patient_spelling[fold_case(patients[slide_id])] if slide_id in patients else patient_of(slide_id)
+        if slide_id not in patients:
+            return patient_of(slide_id)
+        # CAMELYON17's table has the slide's name under "patient".
+        return barcode_patient(patients[slide_id]) or patient_spelling[fold_case(patients[slide_id])]
 
     def label(slide_id: str) -> str | None:
         text = labels.get(slide_id) or other_labels.get(slide_id)
@@ -96,7 +97,6 @@ def describe(paths: Mapping[str, UPath], facts: Facts, other_labels: Mapping[str
             "split": [facts.values["split"].get(slide_id) for slide_id in ids],
         }
     )
-    slides["mpp"] = [facts.values["mpp"].get(slide_id, math.nan) for slide_id in ids]
     return Cohort(slides=slides, notes=facts.notes)
 
 
@@ -112,19 +112,20 @@ def _column(tables: Sequence[Table], role: str, index: SlideIndex) -> dict[str, 
     }
 
 
-def _possible_patient_columns(tables: Sequence[Table]) -> list[str]:
-    """Name the unused columns that have many values, of which some recur."""
-    return [
-        f"{table.body.name} has no column that is known to hold patients, so each slide is split as a patient of its "
-        f"own. If one of these does, choose it with patient_column: {some(names)}."
+def _ungrouped_slides(tables: Sequence[Table], slide_ids: Sequence[str]) -> list[str]:
+    """Say that these slides have no patient, and name the unused columns that have many values, of which some recur."""
+    if not slide_ids:
+        return []
+    candidates = [
+        f"{table.column_name(at)} of {table.body.name}"
         for table in tables
-        if (
-            names := [
-                table.column_name(at)
-                for at, cells in table.unused_columns().items()
-                if _FEWEST_PATIENTS <= len(set(cells)) < len(cells)
-            ]
-        )
+        for at, cells in table.unused_columns().items()
+        if max(_FEWEST_PATIENTS, len(cells) / _MOST_SLIDES_A_PATIENT) <= len(set(cells)) < len(cells)
+    ]
+    remedy = f"choose their column with patient_column: {some(candidates)}" if candidates else "add a patient column"
+    return [
+        f"No patient is given for {len(slide_ids):,} slides, so each is split as a patient of its own. If people "
+        f"have several slides, the test scores will be too high: {remedy}."
     ]
 
 
@@ -135,6 +136,10 @@ def _possible_split_columns(tables: Sequence[Table]) -> list[str]:
         for table in tables
         for at, cells in table.unused_columns().items()
         if cells and all(map(split_named, cells))
+    ] + [
+        f"The folds in {table.body.name} are not used. To test on each in turn, also give the table as split.file."
+        for table in tables
+        if "fold" in table.columns
     ]
 
 

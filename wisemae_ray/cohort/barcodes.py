@@ -1,18 +1,25 @@
-"""TCGA barcodes, such as TCGA-A2-A0T2-01Z-00-DX1: site A2, patient TCGA-A2-A0T2."""
+"""Public cohorts whose slide names hold the patient.
+
+TCGA-A2-A0T2-01Z-00-DX1 is of patient TCGA-A2-A0T2 at site A2, CPTAC's C3L-00001-21 of C3L-00001, and CAMELYON17's
+patient_004_node_2 of patient_004.
+"""
 
 import re
 
-_PATIENT = re.compile(r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
+_TCGA = r"TCGA-([0-9A-Z]{2})-[0-9A-Z]{4}(?![0-9A-Z])"
+_BARCODE = re.compile(rf"{_TCGA}|C3[LN]-\d{{5}}(?!\d)|(?P<camelyon>patient_\d+)(?=_node_\d)", re.IGNORECASE)
 
 
 def barcode_patient(name: str) -> str | None:
-    found = _PATIENT.search(name)
-    return found[0].upper() if found else None
+    found = _BARCODE.search(name)
+    if found is None:
+        return None
+    return found[0].lower() if found["camelyon"] else found[0].upper()
 
 
 def barcode_site(name: str) -> str | None:
-    patient = barcode_patient(name)
-    return patient.split("-")[1] if patient else None
+    found = re.search(_TCGA, name, re.IGNORECASE)
+    return found[1].upper() if found else None
 
 
 def patient_of(slide_id: str) -> str:

@@ -9,7 +9,10 @@ from collections.abc import Iterable
 from wisemae_ray.errors import InputError
 
 # "None" is not here: it is a class in CAMELYON16. Nor is "-", which stands against "+".
-_BLANKS = frozenset({"", "na", "n/a", "nan", "null", "<na>", "?", "--", "'--", "[not available]", "[not applicable]"})
+_BLANKS = frozenset(
+    {"", "na", "n/a", "nan", "null", "<na>", "?", "--", "'--", "unknown", "not reported"}
+    | {"[not available]", "[not applicable]", "[not evaluated]", "[unknown]", "[discrepancy]", "[pending]"}  # TCGA's.
+)
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\u200b\ufeff]")
 _SPLIT_OF = {

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from posixpath import basename, dirname, splitext
 
 from upath import UPath
@@ -32,8 +32,7 @@ _NOT_BAGS = re.compile(r"(^|/)(patches|slide_features_[^/]*)/|_patches\.h5$")
 class Found:
     paths: dict[str, UPath]
     """By slide ID, in its order. The path of a DICOM series is its folder."""
-    unsupported: list[UPath]
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
     """Counts and names the files that were left out."""
 
 
@@ -75,7 +74,7 @@ def find_slides(specs: str | Sequence[str]) -> Found:
         formats = ", ".join(sorted(SLIDE_SUFFIXES | {DICOM_SUFFIX}))
         advice = f"Slides end in {formats}. For a folder of tile images, use tile_folder."
         raise InputError(" ".join([f"There are no slides in {some(listed(specs))}.", *notes, advice]))
-    return Found(_by_id(slides), unsupported, notes)
+    return Found(_by_id(slides), notes)
 
 
 def find_feature_files(folder: str | UPath) -> dict[str, UPath]:

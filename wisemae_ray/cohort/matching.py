@@ -37,7 +37,7 @@ class SlideIndex:
         return next((form for tail in tails for form in (tail, splitext(tail)[0]) if form in self._ids), None)
 
     def near(self, name: str) -> list[str]:
-        """Find slides by a shorter or longer TCGA barcode, or by a name that lost its case or leading zeros."""
+        """Find slides by a shorter or longer barcode, or by a name that lost its case or leading zeros."""
         key = _loose_key(name)
         if patient := barcode_patient(name):
             return [

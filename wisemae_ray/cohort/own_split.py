@@ -37,8 +37,7 @@ def own_folds(cohort: Cohort, settings: SplitSettings, patients: Mapping[str, st
         for path in (path for spec in listed(settings.file) for path in expand(spec)):
             folds += [(str(path), fold) for fold in _read_folds(path, index, known, notes)]
     elif settings.test_pattern:
-        paths = dict(zip(slides["slide_id"], slides["path"], strict=True))
-        tested = search_paths("split.test_pattern", settings.test_pattern, paths)
+        tested = search_paths("split.test_pattern", settings.test_pattern, cohort.paths)
         folds = [("split.test_pattern", [(slide_id, "test") for slide_id in tested])]
     elif not (stated := slides.dropna(subset="split")).empty:
         folds = [("The given split", list(zip(stated["slide_id"], stated["split"], strict=True)))]
@@ -117,19 +116,21 @@ def _by_columns(sheet: Sheet, index: SlideIndex) -> Iterator[Entry]:
 
 
 def _by_rows(sheet: Sheet, index: SlideIndex, patients: Mapping[str, str]) -> Iterator[Entry]:
-    """Read a row for each slide or patient, with a split column and perhaps a fold column."""
+    """Read a row for each slide or patient, with its split, its split in a fold, or only the fold that tests it."""
     table = parse_table(sheet, index, {}, labelled=False)
+    splits = table.values("split")
     if "split" not in table.columns:
-        found = [column for column, cell in enumerate(table.body.rows[0]) if split_named(cell)]
-        if not found:
+        if found := [column for column, cell in enumerate(table.body.rows[0]) if split_named(cell)]:
+            splits = [text_or_none(row[found[0]]) for row in table.body.rows]
+        elif "fold" in table.columns:
+            # A fold of -1 is never tested, as in scikit-learn.
+            splits = ["test" if fold and fold != "-1" else None for fold in table.values("fold")]
+        else:
             raise InputError(
                 f"{sheet.name} is not a split. {table.describe_columns()}. It needs the columns train, val and "
-                "test, or slide_id (or patient) and split."
+                "test, or slide_id (or patient) and split or fold."
             )
-        table.columns["split"] = found[0]
-    rows = zip(
-        table.values("fold"), table.values("split"), table.names(), slides_of_rows(table, index, patients), strict=True
-    )
+    rows = zip(table.values("fold"), splits, table.names(), slides_of_rows(table, index, patients), strict=True)
     for row, (fold, split, name, slides) in enumerate(rows):
         if split and (slides or split_named(split)):
             yield fold or "", parse_split(split, table.where(row)), name, slides

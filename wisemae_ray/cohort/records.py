@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import pandas as pd
+from upath import UPath
 
 from wisemae_ray.console import some
 
@@ -14,9 +15,9 @@ SPLITS = ("train", "val", "test")  # From the least held out to the most.
 @dataclass(frozen=True, kw_only=True)
 class Cohort:
     slides: pd.DataFrame
-    """A row for each slide, sorted by slide_id: slide_id, path, patient, site, label, split, mpp.
+    """A row for each slide, sorted by slide_id: slide_id, path, patient, site, label and split.
 
-    `split` is the user's own. Missing text is None, and a missing mpp is NaN.
+    `split` is the user's own. Missing text is None.
     """
     notes: list[str] = field(default_factory=list)
     """What the user should know about how the inputs were read."""
@@ -25,6 +26,10 @@ class Cohort:
     """The patients that the tables give for the slides of `pretrain.slides`."""
     mpps: dict[str, float] = field(default_factory=dict)
     """The tables' mpp by slide ID, also for `pretrain.slides`."""
+
+    @property
+    def paths(self) -> dict[str, UPath]:
+        return dict(zip(self.slides["slide_id"], self.slides["path"], strict=True))
 
     @property
     def classes(self) -> list[str]:

@@ -10,6 +10,7 @@ from wisemae_ray.reporting.inventory import Inventory
 from wisemae_ray.reporting.slide_sets import SlideSet
 
 _MOST_LEVELS = 12
+_UNGROUPED = "No patients were given. If one person's tissue lies in two splits, the test scores are too high."
 _SPLIT_NAMES = dict(zip(SPLITS, ("Train", "Validation", "Test"), strict=True))
 
 
@@ -23,6 +24,8 @@ def _describe(cohort: pd.DataFrame) -> list[Block]:
     labelled = cohort.dropna(subset="label")
     tables: list[Block] = [_splits(cohort)]
     alerts: list[Block] = []
+    if len(labelled) and (cohort["patient"] == cohort["slide_id"]).all():
+        alerts.append(Alert(_UNGROUPED))
     for factor, corner, advice in (
         ("resolution", "µm per pixel", ""),
         ("site", "Site", " Splitting by site tests for that."),
