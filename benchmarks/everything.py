@@ -2,6 +2,7 @@
 
 import importlib
 import multiprocessing
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -24,10 +25,12 @@ def measure_each(names: Sequence[str], device: str, quick: bool) -> Iterator[tup
             try:
                 figures = process.submit(_measure, name, device, quick).result()
                 yield figures, f"{name}: {time.monotonic() - started:.0f} s"
-            except ModuleNotFoundError as error:
-                yield [], f"{name}: skipped, as {error.name} is not installed"
             except Exception as error:  # One failure should not cost the other figures.
-                yield [], f"{name}: FAILED, {error!r}"
+                lacking = error.name if isinstance(error, ModuleNotFoundError) else None
+                if lacking and not lacking.startswith(("wisemae_ray", "benchmarks", "tests")):
+                    yield [], f"{name}: skipped, as {lacking} is not installed"
+                else:
+                    yield [], f"{name}: FAILED, {error!r}"
 
 
 if __name__ == "__main__":
@@ -35,3 +38,4 @@ if __name__ == "__main__":
     measured = list(measure_each(BENCHMARKS, arguments.device, arguments.quick))
     print(as_markdown([figure for figures, _ in measured for figure in figures]))
     print(*(ending for _, ending in measured), sep="\n")
+    sys.exit(any("FAILED" in ending for _, ending in measured))

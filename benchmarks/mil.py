@@ -4,6 +4,7 @@ import dataclasses
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -30,11 +31,11 @@ SIGNAL_SHARE, SIGNAL_FEATURES, SIGNAL = 0.05, 64, 1.0
 def measure(device: str, quick: bool) -> list[Figure]:
     """Train on generated bags of 10,000 x 768, in which a twentieth of the tiles carry the class."""
     with tempfile.TemporaryDirectory(prefix="wisemae-") as folder:
-        found = [_training(Path(folder), device, quick)]
+        found = _training(Path(folder), device, quick)
         return found if device == "cuda" else [*found, _trial_cost(folder, quick)]
 
 
-def _training(folder: Path, device: str, quick: bool) -> Figure:
+def _training(folder: Path, device: str, quick: bool) -> list[Figure]:
     tiles = 600 if quick else 10_000
     settings = MilSettings(epochs=12 if device == "cuda" else 4)
     with ThreadPoolExecutor() as threads:
@@ -43,19 +44,24 @@ def _training(folder: Path, device: str, quick: bool) -> Figure:
 
     # One short pass each, on other slides, so that neither pays for loading kernels.
     warm_up = dataclasses.replace(fold, train=fold.test[:2], val=fold.test[:1], test=fold.test[:2])
-    for run in (_ours, _plain):
+    peers = {"a plain float32 loop": partial(_plain, tuned=False), "the same, hand-tuned": partial(_plain, tuned=True)}
+    for run in (_ours, *peers.values()):
         run(warm_up, dataclasses.replace(settings, epochs=1), device)
-    (our_seconds, our_auc), (plain_seconds, plain_auc) = (run(fold, settings, device) for run in (_ours, _plain))
+    our_seconds, our_auc = _ours(fold, settings, device)
     steps = TRAIN * settings.epochs
-    return Figure(
-        name=f"Training clam_sb on bags of {tiles:,} x {DIM}, with validation",
-        unit="steps/s",
-        ours=steps / our_seconds,
-        peer=steps / plain_seconds,
-        peer_name="plain float32 loop, files in the page cache",
-        goal=2,
-        note=f"test AUC {our_auc:.3f} and {plain_auc:.3f}; ours in {str(compute_dtype(device)).removeprefix('torch.')}",
-    )
+    return [
+        Figure(
+            name=f"Training clam_sb on bags of {tiles:,} x {DIM}, with validation",
+            unit="steps/s",
+            ours=steps / our_seconds,
+            peer=steps / seconds,
+            peer_name=name,
+            goal=2,
+            note=f"test AUC {our_auc:.3f} and {auc:.3f}; ours in {str(compute_dtype(device)).removeprefix('torch.')}",
+        )
+        for name, run in peers.items()
+        for seconds, auc in [run(fold, settings, device)]
+    ]
 
 
 def _draw_slide(folder: Path, number: int, tiles: int) -> Slide:
@@ -78,15 +84,17 @@ def _ours(fold: Fold, settings: MilSettings, device: str) -> tuple[float, float]
     return seconds, _auc(fold, np.stack([classifier.predict(bag)[0] for _, bag in bags]))
 
 
-def _plain(fold: Fold, settings: MilSettings, device: str) -> tuple[float, float]:
+def _plain(fold: Fold, settings: MilSettings, device: str, tuned: bool) -> tuple[float, float]:
     training, validation, test = (
         [(Path(str(file.path)), slide.label) for slide in part for file in slide.files if file]
         for part in (fold.train, fold.val, fold.test)
     )
     started = time.perf_counter()
-    model = plain_clam.train(training, validation, DIM, settings.epochs, settings.lr, device)
+    model = plain_clam.train(training, validation, DIM, settings.epochs, settings.lr, device, tuned)
     seconds = time.perf_counter() - started
-    return seconds, _auc(fold, plain_clam.predict(model, test, device).double().softmax(1).numpy())
+    return seconds, _auc(
+        fold, plain_clam.predict(model, test, partial(plain_clam.load, device=device)).double().softmax(1).numpy()
+    )
 
 
 def _auc(fold: Fold, probabilities: np.ndarray) -> float:

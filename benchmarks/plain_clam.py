@@ -1,12 +1,19 @@
-"""The peer of benchmarks/mil.py: CLAM-SB as it is usually trained, from stock layers and in float32."""
+"""The peer of benchmarks/mil.py: CLAM-SB from stock layers.
 
-from collections.abc import Sequence
+As it is usually trained, it is in float32 and reads a bag at each step. Hand-tuned, it has bfloat16 where the
+hardware does, and keeps every bag on the device in that type.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 
 import h5py
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from wisemae_ray.precision import compute_dtype
 
 Slides = Sequence[tuple[Path, int]]
 
@@ -34,12 +41,18 @@ class PlainClam(nn.Module):
         return 0.7 * -logits.log_softmax(0)[label] + 0.3 * instances
 
 
-def load(path: Path, device: str) -> Tensor:
+def load(path: Path, device: str, dtype: torch.dtype = torch.float32) -> Tensor:
     with h5py.File(path) as file:
-        return torch.from_numpy(file["features"][()]).to(device)
+        return torch.from_numpy(file["features"][()]).to(device, dtype)
 
 
-def train(training: Slides, validation: Slides, dim: int, epochs: int, lr: float, device: str) -> PlainClam:
+def train(
+    training: Slides, validation: Slides, dim: int, epochs: int, lr: float, device: str, tuned: bool
+) -> PlainClam:
+    dtype = compute_dtype(device) if tuned else torch.float32
+    read = partial(load, device=device, dtype=dtype)
+    bag_of = cache(read) if tuned else read
+    autocast = torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16)
     torch.manual_seed(0)
     model = PlainClam(dim).to(device)
     optimiser = torch.optim.Adam(model.parameters(), lr, weight_decay=1e-5, fused=True)
@@ -48,11 +61,14 @@ def train(training: Slides, validation: Slides, dim: int, epochs: int, lr: float
         model.train()
         for index in torch.randperm(len(training)).tolist():
             path, label = training[index]
-            model.loss(load(path, device), label).backward()
+            with autocast:
+                step_loss = model.loss(bag_of(path), label)
+            step_loss.backward()
             optimiser.step()
             optimiser.zero_grad()
         labels = torch.tensor([label for _, label in validation])
-        loss = float(F.cross_entropy(predict(model, validation, device), labels))
+        with autocast:
+            loss = float(F.cross_entropy(predict(model, validation, bag_of), labels))
         if loss < best_loss:
             best_loss, best_weights = loss, {name: value.clone() for name, value in model.state_dict().items()}
     model.load_state_dict(best_weights)
@@ -60,6 +76,6 @@ def train(training: Slides, validation: Slides, dim: int, epochs: int, lr: float
 
 
 @torch.no_grad()
-def predict(model: PlainClam, slides: Slides, device: str) -> Tensor:
+def predict(model: PlainClam, slides: Slides, bag_of: Callable[[Path], Tensor]) -> Tensor:
     model.eval()
-    return torch.stack([model(load(path, device))[0] for path, _ in slides]).cpu()
+    return torch.stack([model(bag_of(path))[0] for path, _ in slides]).cpu()

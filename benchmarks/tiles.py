@@ -33,6 +33,7 @@ from wisemae_ray.workspace.files import as_path
 CORES = cpu_count()
 GPU_DEADLINE_S = 33  # A cuCIM row that is not done so long after the start is given up.
 SETTINGS = TileSettings()
+PEERS = [peer for peer in tile_peers.PEERS if "cuCIM" not in peer or importlib.util.find_spec("cucim")]
 KINDS = {"generic": ("YCbCr JPEG", 2.0), "aperio-jpeg": ("Aperio JPEG", 2.0), "aperio-j2k": ("JPEG 2000", 1.5)}
 
 
@@ -96,19 +97,21 @@ def peer_seconds(work: Callable, peer: str, path: str, items: np.ndarray, repeat
         return seconds(lambda: list(pool.map(work, *zip(*runs, strict=True))), repeats)
 
 
+def listed(rates: dict[str, float]) -> str:
+    return ", ".join(f"{peer} {rate:,.0f}" for peer, rate in rates.items())
+
+
 def tiling(source: SlideSource, folder: Path, kind: str, goal: float, repeats: int) -> list[Figure]:
     took = seconds(partial(ours, source, folder), repeats)
     regions = pd.read_parquet(folder / "regions" / f"{source.slide_id}.parquet")
     tiles = pd.read_parquet(folder / "shards" / f"{source.slide_id}.parquet", columns=["x", "y"]).to_numpy()
     work = tile_peers.handed_work(regions, tiles)
-    peers = [peer for peer in tile_peers.PEERS if "cuCIM" not in peer or importlib.util.find_spec("cucim")]
     rates = {
         peer: len(tiles) / peer_seconds(tile_peers.score_and_encode, peer, str(source.path), work, repeats)
-        for peer in peers
+        for peer in PEERS
     }
     plain = {peer: rate for peer, rate in rates.items() if peer != "cuCIM with its cache"}
-    note = f"{len(regions):,} regions, {len(tiles):,} tiles, {CORES} cores; "
-    note += ", ".join(f"{peer} {rate:,.0f}" for peer, rate in rates.items())
+    note = f"{len(regions):,} regions, {len(tiles):,} tiles, {CORES} cores; {listed(rates)}"
     figure = partial(Figure, unit="tiles/s", ours=len(tiles) / took, goal=goal)
     default, best = max(plain, key=plain.__getitem__), max(rates, key=rates.__getitem__)
     figures = [figure(name=f"tiles, {kind}", peer=rates[best], peer_name=best, note=note)]
@@ -136,15 +139,18 @@ def reading(source: SlideSource, kind: str) -> Figure:
 
     coords = read_bag()
     took = seconds(read_bag)
-    peer_took = peer_seconds(tile_peers.read_tiles, "OpenSlide", str(source.path), coords, 1)
+    rates = {
+        peer: len(coords) / peer_seconds(tile_peers.read_tiles, peer, str(source.path), coords, 1) for peer in PEERS
+    }
+    best = max(rates, key=rates.__getitem__)
     return Figure(
         name=f"reading for embed, {kind}",
         unit="tiles/s",
         ours=len(coords) / took,
-        peer=len(coords) / peer_took,
-        peer_name="OpenSlide",
+        peer=rates[best],
+        peer_name=best,
         goal=2,
-        note="ours includes the tissue mask",
+        note=f"ours includes the tissue mask; {listed(rates)}",
     )
 
 
