@@ -17,7 +17,7 @@ from wisemae_ray.reporting.blocks import Gallery
 from wisemae_ray.reporting.inventory import take_inventory
 from wisemae_ray.reporting.selection_section import selection_blocks
 from wisemae_ray.stages.report import write_report
-from wisemae_ray.workspace.files import as_path, read_table, write_table
+from wisemae_ray.workspace.files import as_path, read_json, read_table, write_json, write_table
 from wisemae_ray.workspace.keys import Result
 
 BROWSER_FLAGS = [
@@ -91,6 +91,18 @@ def test_a_slide_that_was_replaced_gives_no_close_ups(out):
     assert "Wrong: 1 of 8" in text
     assert "Most attended tiles" not in text
     assert "Highest energy" not in text
+
+
+def test_attention_is_not_drawn_over_a_slide_that_replaced_the_one_judged(out):
+    def pictures():
+        galleries = [block for block in attention_blocks(take_inventory(out)) if isinstance(block, Gallery)]
+        return {card.title: bool(card.source) for gallery in galleries for card in gallery.cards}
+
+    (record,) = out.glob("mil/*/fingerprints.json")
+    replaced = next(iter(before := pictures()))
+    write_json(record, {"slides": read_json(record)["slides"] | {replaced: "older"}})
+
+    assert all(before.values()) and pictures() == before | {replaced: False}
 
 
 def test_an_unchanged_workspace_is_not_drawn_again_and_a_changed_one_is(out):

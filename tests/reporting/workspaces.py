@@ -48,7 +48,8 @@ def write_workspace(out, scratch, slides=24):
         result.begin()
         folders[kind] = result.folder
     write_json(out / "latest.json", {kind: [folder.name] for kind, folder in folders.items()})
-    _write_slides(folders, ids, as_path(scratch / "slide.tif"))
+    fingerprint = _write_slides(folders, ids, as_path(scratch / "slide.tif"))
+    write_json(folders["mil"] / "fingerprints.json", {"slides": dict.fromkeys(ids, fingerprint)})
     steps = np.arange(1, 3001)
     write_table(
         folders["encoders"] / "history.csv",
@@ -73,6 +74,7 @@ def _write_slides(folders, ids, path):
     thumbnail = cv2.imencode(".jpg", write_slide(str(path))[::4, ::4, ::-1])[1].tobytes()
     (source,) = survey({"slide": path}, {}, None)
     regions = pd.DataFrame(COORDS, columns=["x", "y"]).assign(size=SIZE, tissue=1.0, energy=VALUES, selected=VALUES > 5)
+    regions.attrs["origin_px"] = (0, 0)
     outcome = SlideOutcome(tiles=8, mpp=0.25, enlarged=False, width_px=4 * SIZE, height_px=2 * SIZE)
     records = [SlideRecord(slide_id=name, fingerprint=source.fingerprint, status="ok", outcome=outcome) for name in ids]
     records.append(SlideRecord(slide_id="broken", fingerprint="", status="failed", reason="The file is cut short."))
@@ -95,6 +97,7 @@ def _write_slides(folders, ids, path):
             write_bytes(folder / f"thumbnails/{record.slide_id}.jpg", thumbnail)
             write_record(folder, record)
         write_manifest(folder, records, {record.slide_id: path for record in records})
+    return source.fingerprint
 
 
 def _write_scores(folders, splits):

@@ -12,6 +12,7 @@ import pywt
 import tifffile
 
 from tests.drawn_slides import LAYOUTS, REGION, glass, source_of, tissue, tissue_on_glass, write_slide
+from tests.workspace.shards import read_shard
 from wisemae_ray.config.tiles import TileSettings
 from wisemae_ray.errors import InputError, SlideError
 from wisemae_ray.selection.annotations import annotation_digest, check_areas
@@ -20,7 +21,7 @@ from wisemae_ray.selection.previews import SELECTED
 from wisemae_ray.selection.regions import select_regions
 from wisemae_ray.selection.tiling import tile_slide
 from wisemae_ray.workspace.files import as_path
-from wisemae_ray.workspace.shards import read_shard, write_image_shard
+from wisemae_ray.workspace.shards import write_image_shard
 
 IMAGE = tissue_on_glass(3, 2)
 DEFAULTS = TileSettings()

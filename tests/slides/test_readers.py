@@ -17,8 +17,7 @@ from tests.slides.reading import distance, square_of, squares
 from wisemae_ray.errors import SlideError
 from wisemae_ray.slides.cucim_reader import suits_gpu
 from wisemae_ray.slides.opening import open_slide
-from wisemae_ray.slides.openslide_reader import openslide_levels
-from wisemae_ray.slides.pyramid import Slide
+from wisemae_ray.slides.openslide_reader import openslide_slide
 from wisemae_ray.slides.squares import level_for
 
 NO_CUCIM = pytest.mark.skipif(not importlib.util.find_spec("cucim"), reason="cuCIM is not installed")
@@ -245,7 +244,7 @@ def test_philips_levels_are_padded_and_its_scale_is_in_xml(tmp_path):
 @pytest.mark.parametrize(("side", "scored_at"), [(1024, 4), (1027, 1)])
 def test_openslide_alone_never_scores_a_level_that_it_interpolates(tmp_path, side, scored_at):
     path = write_slide(tmp_path / "slide.tif", IMAGE[:side, :side], "lossless")
-    slide = Slide(name="slide", levels=openslide_levels(openslide.OpenSlide(path), "slide"))
+    slide = openslide_slide(openslide.OpenSlide(path), "slide")
 
     expected = cv2.resize(IMAGE[128:1024, 128:1024], (224, 224), interpolation=cv2.INTER_AREA)
     np.testing.assert_array_equal(squares(slide, [(128, 128)], 896, 224)[0], expected)

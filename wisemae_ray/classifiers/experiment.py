@@ -13,7 +13,6 @@ from wisemae_ray.classifiers.job import Fold, Training
 from wisemae_ray.classifiers.model_folder import describe_model, weights_name
 from wisemae_ray.classifiers.search import Search, advance_search
 from wisemae_ray.config.mil import MilSettings, levels_of
-from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.metrics import prediction_table, write_scores
 from wisemae_ray.workspace.feature_sets import FeatureSet
 from wisemae_ray.workspace.files import read_json, write_json, write_table
@@ -31,8 +30,6 @@ class Experiment:
         features: Mapping[int, Sequence[FeatureSet]],
         shapes: Shapes,
     ) -> None:
-        if any(len(levels) < settings.levels for levels in features.values()):
-            raise InputError("hagmil needs features at three magnifications. Give --slides in place of --features.")
         self.folder, self.settings, self.seed, self.features = folder, settings, seed, features
         self.seeds = list(range(seed, seed + settings.seeds))
         self.classes = sorted(set(splits["label"]))
@@ -52,7 +49,9 @@ class Experiment:
             found += search.pending
             if search.chosen:
                 finals = self._final_trainings(model, number, fold, search.chosen)
-                found += [training for training in finals if not training.record.exists()]
+                found += [
+                    training for training in finals if not (training.record.exists() and training.attention.exists())
+                ]
         return found
 
     def finish(self) -> None:
@@ -84,6 +83,8 @@ class Experiment:
         write_json(
             self.folder / "features.json", {str(number): levels[0].key for number, levels in self.features.items()}
         )
+        seen = {name: mark for levels in self.features.values() for name, mark in levels[0].fingerprints.items()}
+        write_json(self.folder / "fingerprints.json", {"slides": seen})
         write_table(self.folder / "history.csv", pd.DataFrame(history))
         if searched:
             write_table(self.folder / "search.csv", pd.DataFrame(searched))

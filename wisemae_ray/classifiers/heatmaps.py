@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from upath import UPath
 
-from wisemae_ray.workspace.files import atomic_file, local_copy
+from wisemae_ray.workspace.files import local_copy
+from wisemae_ray.workspace.parquet import parquet_writer, reading_parquet
 
 SCHEMA = pa.schema(
     {"slide_id": pa.string(), "x": pa.int64(), "y": pa.int64(), "size": pa.int64(), "attention": pa.float32()}
@@ -32,20 +33,28 @@ class AttentionWriter:
 
 @contextmanager
 def attention_writer(path: UPath) -> Iterator[AttentionWriter]:
-    with atomic_file(path) as partial, pq.ParquetWriter(partial, SCHEMA) as writer:
+    with parquet_writer(path, SCHEMA) as writer:
         yield AttentionWriter(writer)
 
 
 def merge_attention(target: UPath, slides_by_file: Mapping[UPath, list[str]]) -> None:
     """Write each slide's mean over all the files that hold it. A file's slides are listed in its order."""
     with ExitStack() as stack:
-        places: dict[str, list[tuple[pq.ParquetFile, int]]] = {}
+        places: dict[str, list[tuple[UPath, int]]] = {}
+        files = {}
         for path, slides in slides_by_file.items():
-            file = stack.enter_context(pq.ParquetFile(stack.enter_context(local_copy(path))))
+            local = stack.enter_context(local_copy(path))
+            with reading_parquet(path):
+                files[path] = stack.enter_context(pq.ParquetFile(local, page_checksum_verification=True))
             for group, slide_id in enumerate(slides):
-                places.setdefault(slide_id, []).append((file, group))
+                places.setdefault(slide_id, []).append((path, group))
+
+        def read(path: UPath, group: int) -> pa.Table:
+            with reading_parquet(path):
+                return files[path].read_row_group(group)
+
         with attention_writer(target) as writer:
             for _, groups in sorted(places.items()):
-                tables = [file.read_row_group(group) for file, group in groups]
+                tables = [read(*place) for place in groups]
                 mean = np.mean([table["attention"].to_numpy() for table in tables], axis=0)
                 writer.add_table(tables[0].drop_columns("attention").append_column("attention", pa.array(mean)))

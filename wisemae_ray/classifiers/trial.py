@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-import safetensors.torch
 import torch
 
 from wisemae_ray.classifiers.bags import BagReader, moments, positions
@@ -14,7 +13,8 @@ from wisemae_ray.classifiers.job import Training
 from wisemae_ray.classifiers.search import best_loss
 from wisemae_ray.classifiers.training import new_classifier, train
 from wisemae_ray.errors import InputError
-from wisemae_ray.workspace.files import write_bytes, write_json
+from wisemae_ray.workspace.files import write_json
+from wisemae_ray.workspace.tensors import write_tensors
 
 
 def run_training(training: Training, device: str) -> Iterator[float]:
@@ -35,7 +35,7 @@ def run_training(training: Training, device: str) -> Iterator[float]:
                 f"Training {training.model} gave no finite loss at a rate of {settings.lr:g}. Lower mil.lr."
             )
         record["probabilities"] = _predict(classifier, training)
-        write_bytes(training.weights, safetensors.torch.save(classifier.cpu().state_dict()))
+        write_tensors(training.weights, classifier.state_dict())
     write_json(training.record, record)
 
 

@@ -9,6 +9,7 @@ from wisemae_ray.reporting.inventory import Entry, Inventory
 from wisemae_ray.reporting.scores_section import ranked_models
 from wisemae_ray.reporting.slide_sets import SlideSet
 from wisemae_ray.workspace.files import read_json, read_table
+from wisemae_ray.workspace.parquet import read_parquet
 
 _SLIDES_OF_EACH_KIND = 3
 _TOP_TILES = 4
@@ -28,6 +29,7 @@ def attention_blocks(inventory: Inventory) -> list[Block]:
     if model is None or not sets:  # Feature files that the user brought have no pictures.
         return []
     calls = _calls(read_table(entry.folder / "predictions.csv"), model)
+    fingerprints = read_json(entry.folder / "fingerprints.json")["slides"]
     blocks: list[Block] = [
         Text(
             f"Where {model} looked, on its surest test slides ({entry.key}). Colours rank the tiles within a slide, "
@@ -37,7 +39,7 @@ def attention_blocks(inventory: Inventory) -> list[Block]:
     ]
     for title, rows in (("Right", calls[calls["is_right"]]), ("Wrong", calls[~calls["is_right"]])):
         by_turn = rows.iloc[rows.groupby("label").cumcount().argsort(kind="stable")].head(_SLIDES_OF_EACH_KIND)
-        cards = [_card(entry, model, sets.get(call["fold"]), call) for _, call in by_turn.iterrows()]
+        cards = [_card(entry, model, sets.get(call["fold"]), call, fingerprints) for _, call in by_turn.iterrows()]
         blocks += [Heading(f"{title}: {len(rows):,} of {len(calls):,} test slides"), Gallery(cards)]
     return blocks
 
@@ -54,13 +56,13 @@ def _calls(predictions: pd.DataFrame, model: str) -> pd.DataFrame:
     return calls.assign(is_right=calls["label"] == calls["prediction"])
 
 
-def _card(entry: Entry, model: str, slide_set: SlideSet | None, call: pd.Series) -> Card:
+def _card(entry: Entry, model: str, slide_set: SlideSet | None, call: pd.Series, fingerprints: dict[str, str]) -> Card:
     slide_id = call["slide_id"]
     caption = f"{call['label']}, called {call['prediction']} with probability {call['probability']:.2f}"
-    if slide_set is None or slide_id not in slide_set.slides.index or slide_set.slides.at[slide_id, "status"] != "ok":
+    # Attention must not be drawn over a slide that has replaced the one that the classifier saw.
+    if slide_set is None or not slide_set.holds(slide_id, fingerprints[slide_id]):
         return Card(slide_id, caption, is_wrong=not call["is_right"])
-    with (entry.folder / "attention" / f"{model}.parquet").open("rb") as file:
-        tiles = pd.read_parquet(file, filters=[("slide_id", "==", slide_id)])
+    tiles = read_parquet(entry.folder / "attention" / f"{model}.parquet", filters=[("slide_id", "==", slide_id)])
     coords, size_px = tiles[["x", "y"]], int(tiles["size"].iloc[0])
     thumbnail = slide_set.thumbnail(slide_id, _LONGEST_PX)
     heatmap = draw_heatmap(thumbnail, slide_set.extent_px(slide_id), coords, size_px, tiles["attention"])

@@ -9,8 +9,9 @@ from upath import UPath
 
 from wisemae_ray.cohort.records import SPLITS
 from wisemae_ray.reporting.heatmaps import write_geojson
-from wisemae_ray.workspace.features import read_features
+from wisemae_ray.workspace.features import read_features, write_hdf5
 from wisemae_ray.workspace.files import atomic_file, write_table
+from wisemae_ray.workspace.parquet import read_parquet
 
 
 def write_clam_tables(folder: UPath, splits: pd.DataFrame) -> None:
@@ -40,7 +41,7 @@ def write_clam_bag(folder: UPath, slide_id: str, source: UPath) -> None:
             geometry = dict(file["coords"].attrs)
         contents: Mapping[str, Mapping[str, np.ndarray]] = {"patches": {}, "h5_files": {"features": values}}
         for name, datasets in contents.items():
-            with atomic_file(folder / name / f"{slide_id}.h5") as partial, h5py.File(partial, "w") as file:
+            with write_hdf5(folder / name / f"{slide_id}.h5") as file:
                 file.update(datasets)
                 file.create_dataset("coords", data=bag.coords).attrs.update(geometry)
     with atomic_file(clam_tensor(folder, slide_id)) as partial, partial.open("wb") as target:
@@ -49,11 +50,10 @@ def write_clam_bag(folder: UPath, slide_id: str, source: UPath) -> None:
 
 def write_qupath_regions(path: UPath, source: UPath) -> None:
     """Write each region of a regions/ID.parquet as a tile, classed by whether it was selected."""
-    with source.open("rb") as file:
-        regions = pd.read_parquet(file)
+    regions = read_parquet(source)
     write_geojson(
         path,
-        regions[["x", "y"]],
+        regions[["x", "y"]] - regions.attrs["origin_px"],
         int(regions["size"].iloc[0]),
         {name: regions[name] for name in ("energy", "tissue", "selected")},
         ["Selected" if selected else "Not selected" for selected in regions["selected"]],

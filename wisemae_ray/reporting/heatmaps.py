@@ -79,21 +79,23 @@ def write_geojson(
     classes: Sequence[str] | None = None,
 ) -> None:
     """Write the squares as QuPath tiles. A measurement that is not finite is left out, as JSON cannot hold it."""
-    columns = {name: np.asarray(values, np.float64).tolist() for name, values in measurements.items()}
-
-    def tile(at: int, left: int, top: int) -> str:
-        right, bottom = left + int(size_px), top + int(size_px)
-        ring = [[left, top], [right, top], [right, bottom], [left, bottom], [left, top]]
-        measured = {name: values[at] for name, values in columns.items() if math.isfinite(values[at])}
-        properties = {"objectType": "tile", "measurements": measured}
-        if classes is not None:
-            properties["classification"] = {"name": classes[at]}
-        geometry = {"type": "Polygon", "coordinates": [ring]}
-        return json.dumps({"type": "Feature", "geometry": geometry, "properties": properties})
-
-    corners = np.asarray(coords, np.int64).reshape(-1, 2).tolist()
-    features = ",\n".join(tile(at, *corner) for at, corner in enumerate(corners))
-    write_bytes(path, f'{{"type": "FeatureCollection", "features": [\n{features}\n]}}\n'.encode())
+    # A template is several times faster than json.dumps, which matters at 200,000 tiles a slide.
+    template = (
+        '{"type":"Feature","geometry":{"type":"Polygon","coordinates":[[[%d,%d],[%d,%d],[%d,%d],[%d,%d],[%d,%d]]]},'
+        '"properties":{"objectType":"tile","measurements":{%s}%s}}'
+    )
+    left, top = np.asarray(coords, np.int64).reshape(-1, 2).T
+    right, bottom = left + size_px, top + size_px
+    ring = [edge.tolist() for edge in (left, top, right, top, right, bottom, left, bottom, left, top)]
+    entries = [
+        [f"{key}:{value:.9g}" if math.isfinite(value) else "" for value in np.asarray(values, np.float64).tolist()]
+        for key, values in zip(map(json.dumps, measurements), measurements.values(), strict=True)
+    ]
+    measured = [",".join(filter(None, row)) for row in zip(*entries, strict=True)]
+    classification = {name: f',"classification":{json.dumps({"name": name})}' for name in set(classes or ())}
+    classed = [classification[name] for name in classes] if classes else [""] * len(left)
+    features = ",\n".join(template % tile for tile in zip(*ring, measured, classed, strict=True))
+    write_bytes(path, f'{{"type":"FeatureCollection","features":[\n{features}\n]}}\n'.encode())
 
 
 def _paint(

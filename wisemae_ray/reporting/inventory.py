@@ -69,7 +69,9 @@ class Inventory:
 
 
 def take_inventory(out: UPath) -> Inventory:
-    latest = read_json(out / "latest.json") if (out / "latest.json").exists() else {}
+    latest = {}
+    with suppress(FileNotFoundError, InputError):  # It only orders the results.
+        latest = read_json(out / "latest.json")
     records = [(kind, path) for kind in LAST_FILE for path in sorted((out / kind).glob("*/settings.json"))]
     if not records and not (out / "cohort.csv").exists():
         raise InputError(f"{out} holds no results. Give the workspace of an earlier command with --out.")

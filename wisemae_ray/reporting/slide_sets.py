@@ -19,6 +19,7 @@ from wisemae_ray.slides.storage import slide_files
 from wisemae_ray.slides.survey import survey
 from wisemae_ray.workspace.files import as_path, is_local, read_table
 from wisemae_ray.workspace.ledger import parse_record
+from wisemae_ray.workspace.parquet import read_parquet
 
 CLOSE_UP_PX = 224
 _MOST_DOWNLOAD_BYTES = 256 << 20
@@ -42,23 +43,24 @@ class SlideSet:
         ]
         return cls(folder, pd.DataFrame(rows, columns=_COLUMNS).set_index("slide_id"))
 
+    def holds(self, slide_id: str, fingerprint: str) -> bool:
+        rows = self.slides[self.slides.index == slide_id]
+        return bool(((rows["status"] == "ok") & (rows["fingerprint"] == fingerprint)).any())
+
     def extent_px(self, slide_id: str) -> tuple[int, int]:
         return int(self.slides.at[slide_id, "width_px"]), int(self.slides.at[slide_id, "height_px"])
 
-    def thumbnail(self, slide_id: str, longest_px: int | None = None) -> np.ndarray:
+    def thumbnail(self, slide_id: str, longest_px: int) -> np.ndarray:
         path = self.folder / "thumbnails" / f"{slide_id}.jpg"
         image = cv2.imdecode(np.frombuffer(path.read_bytes() or b"\0", np.uint8), cv2.IMREAD_COLOR_RGB)
         if image is None:
             raise ValueError(f"{path} is damaged")
-        if longest_px is None:
-            return image
         scale = longest_px / max(image.shape[:2])
         size = [max(1, round(side * scale)) for side in image.shape[1::-1]]
         return cv2.resize(image, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)
 
     def regions(self, slide_id: str) -> pd.DataFrame:
-        with (self.folder / "regions" / f"{slide_id}.parquet").open("rb") as file:
-            return pd.read_parquet(file)
+        return read_parquet(self.folder / "regions" / f"{slide_id}.parquet")
 
     def close_ups(self, slide_id: str, coords: Sequence[Sequence[int]], size_px: int) -> list[np.ndarray]:
         """Read squares from the slide. There are none if it is gone, has changed, or would be a long download."""
@@ -70,7 +72,7 @@ class SlideSet:
             if not is_local(path) and sum(slide_files(path).sizes.values()) > _MOST_DOWNLOAD_BYTES:
                 return []
             (source,) = survey({slide_id: path}, {slide_id: row["mpp"]}, None)
-            if source.fingerprint != row["fingerprint"]:
+            if source.fingerprint != row["fingerprint"].partition("+")[0]:  # The rest is of the slide's areas.
                 return []
             corners = np.array(coords, np.int64)
             order = reading_order(corners)

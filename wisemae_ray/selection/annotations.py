@@ -17,7 +17,7 @@ from wisemae_ray.workspace.files import as_path
 _SUFFIXES = (".geojson", ".json")
 _REMEDY = "In QuPath, export the annotations as GeoJSON, named after the slide."
 
-Polygon = list[np.ndarray]  # The outline, then its holes: each (points, 2) level-0 x and y.
+Polygon = list[np.ndarray]  # The outline, then its holes: each (points, 2) level-0 x and y from the slide's origin.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,6 +29,7 @@ class Bag:
     mpp: float  # Of level 0.
     width_px: int
     height_px: int
+    origin_px: tuple[int, int]
     tile_px: int  # Side of the images that it gives.
     _slide: Slide
     _thumbnail: np.ndarray
@@ -101,6 +102,7 @@ def open_bag(
             mpp=layout.mpp,
             width_px=slide.width_px,
             height_px=slide.height_px,
+            origin_px=slide.origin_px,
             tile_px=tile_px,
             _slide=slide,
             _thumbnail=layout.thumbnail,

@@ -94,7 +94,7 @@ def find_layout(
     overview = read_overview(slide, MASK_MPP / source.mpp, rider, threads=threads, heartbeat=heartbeat)
     reduced = overview.reduced_to(MASK_MPP / source.mpp)
     mask = find_tissue(reduced.pixels, reduced.factor, exclude_ink=settings.exclude_ink)
-    mask, allowed = _within(areas, mask)
+    mask, allowed = _within(areas, slide.origin_px, mask)
     return TissueLayout(
         mpp=source.mpp,
         geometry=geometry,
@@ -106,17 +106,17 @@ def find_layout(
     )
 
 
-def _within(areas: Areas, mask: TissueMask) -> tuple[TissueMask, np.ndarray | None]:
-    excluded = _drawn(areas.excluded, mask)
-    allowed = None if areas.included is None else _drawn(areas.included, mask)
+def _within(areas: Areas, origin_px: tuple[int, int], mask: TissueMask) -> tuple[TissueMask, np.ndarray | None]:
+    excluded = _drawn(areas.excluded, origin_px, mask)
+    allowed = None if areas.included is None else _drawn(areas.included, origin_px, mask)
     tissue = mask.tissue & (1 - excluded) & (1 if allowed is None else allowed)
     return dataclasses.replace(mask, tissue=tissue, artefact=mask.artefact | excluded), allowed
 
 
-def _drawn(polygons: list[Polygon], mask: TissueMask) -> np.ndarray:
+def _drawn(polygons: list[Polygon], origin_px: tuple[int, int], mask: TissueMask) -> np.ndarray:
     picture = np.zeros_like(mask.tissue)
     for polygon in polygons:  # One at a time, or two that overlap would cancel out.
         # OpenCV's coordinates are those of pixel centres.
-        rings = [np.rint((ring / mask.factor - 0.5) * 2**_SUBPIXEL_BITS).astype(np.int32) for ring in polygon]
-        cv2.fillPoly(picture, rings, 1, shift=_SUBPIXEL_BITS)
+        rings = [((ring + origin_px) / mask.factor - 0.5) * 2**_SUBPIXEL_BITS for ring in polygon]
+        cv2.fillPoly(picture, [np.rint(ring).astype(np.int32) for ring in rings], 1, shift=_SUBPIXEL_BITS)
     return picture

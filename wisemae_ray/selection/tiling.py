@@ -3,8 +3,6 @@
 from contextlib import closing
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from upath import UPath
 
 from wisemae_ray.config.tiles import TileSettings
@@ -15,8 +13,9 @@ from wisemae_ray.slides.pyramid import Slide
 from wisemae_ray.slides.squares import read_squares
 from wisemae_ray.slides.storage import Heartbeat, no_heartbeat
 from wisemae_ray.slides.survey import SlideSource
-from wisemae_ray.workspace.files import atomic_file, write_bytes
+from wisemae_ray.workspace.files import write_bytes
 from wisemae_ray.workspace.ledger import SlideOutcome
+from wisemae_ray.workspace.parquet import write_parquet
 from wisemae_ray.workspace.shards import encode_tile, write_shard
 
 
@@ -44,9 +43,8 @@ def tile_slide(
             _extract(slide, source, chosen, settings, shard, threads, heartbeat)
     heartbeat()
     layout = chosen.layout
-    with atomic_file(folder / "regions" / f"{source.slide_id}.parquet") as partial:
-        table = pa.table({name: column.to_numpy() for name, column in chosen.regions.items()})
-        pq.write_table(table.replace_schema_metadata({"fingerprint": source.fingerprint}), partial)
+    chosen.regions.attrs.update(fingerprint=source.fingerprint, origin_px=slide.origin_px)
+    write_parquet(folder / "regions" / f"{source.slide_id}.parquet", chosen.regions)
     preview = draw_preview(layout, chosen.regions, slide.width_px, slide.height_px)
     write_bytes(folder / "thumbnails" / f"{source.slide_id}.jpg", as_jpeg(layout.thumbnail))
     write_bytes(folder / "previews" / f"{source.slide_id}.jpg", as_jpeg(preview))

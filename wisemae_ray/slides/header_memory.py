@@ -1,13 +1,12 @@
 """Headers that were read before, so that a rerun need not open thousands of slides again."""
 
-import json
 from contextlib import suppress
 from dataclasses import astuple
 
 from upath import UPath
 
 from wisemae_ray.slides.pyramid import Header
-from wisemae_ray.workspace.files import write_json
+from wisemae_ray.workspace.files import read_json, write_json
 
 _FORMAT = 1  # Raise it when headers or contents are read differently.
 
@@ -20,7 +19,7 @@ class HeaderMemory:
         self._known: dict[str, tuple[str, str, Header]] = {}  # By slide: its files' stamp, its content, its header.
         self._changed = False
         with suppress(OSError, ValueError, KeyError, TypeError):
-            if path and (saved := json.loads(path.read_bytes()))["format"] == _FORMAT:
+            if path and (saved := read_json(path))["format"] == _FORMAT:
                 self._known = {name: (stamp, content, Header.of(row)) for name, stamp, content, row in saved["slides"]}
 
     def recall(self, name: str, stamp: str) -> tuple[str, Header] | None:

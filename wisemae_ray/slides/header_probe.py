@@ -63,7 +63,8 @@ def _header(path: Path, name: str) -> Header:
     with failing_as_slide(name, "the file cannot be read"), path.open("rb") as file:
         if header := tiff_header(file, name):
             return header
-    from wisemae_ray.slides.openslide_reader import open_with_openslide, openslide_header
+    from wisemae_ray.slides.openslide_reader import open_with_openslide, openslide_header, require_one_series
 
     with open_with_openslide(path, name) as slide:
+        require_one_series(slide, path, name)
         return openslide_header(slide)

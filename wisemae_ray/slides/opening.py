@@ -1,6 +1,6 @@
 """Choose a reader for a slide, and open it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -28,19 +28,20 @@ def open_slide(
         # A failed download is no SlideError: it says nothing of the slide, and is worth another try.
         path = stack.enter_context(local_slide(slide_files(source.path), heartbeat))
         with failing_as_slide(name, "the file cannot be read"):
-            levels = _levels(path, name, reader, device, stack)
-        yield Slide(name=name, levels=levels)
+            slide = _open(path, name, reader, device, stack)
+        yield slide
 
 
-def _levels(path: Path, name: str, reader: str, device: str, stack: ExitStack) -> list[Level]:
+def _open(path: Path, name: str, reader: str, device: str, stack: ExitStack) -> Slide:
     stored = _stored_pyramid(path, name, stack)
-    offered: list[Level] = []
+    offered: Sequence[Level] = []
     if reader == "openslide" or (reader == "auto" and not stored):
-        from wisemae_ray.slides.openslide_reader import open_with_openslide, openslide_levels
+        from wisemae_ray.slides.openslide_reader import open_with_openslide, openslide_slide
 
-        offered = openslide_levels(stack.enter_context(open_with_openslide(path, name)), name)
+        whole = openslide_slide(stack.enter_context(open_with_openslide(path, name)), name)
         if not stored:
-            return offered
+            return whole
+        offered = whole.levels
     elif not stored:
         raise SlideError(f"{name}: {reader} does not read this format. Set tiles.reader to auto.")
     elif reader == "cucim":
@@ -49,7 +50,7 @@ def _levels(path: Path, name: str, reader: str, device: str, stack: ExitStack) -
         offered = cucim_levels(path, stored, name, device, stack)
     # A level that the chosen library would interpolate, misplace or miscolour is read as stored, so readers agree.
     by_factor = {level.factor: level for level in offered}
-    return [tiles.decoded_by(by_factor.get(tiles.factor)) for tiles in stored]
+    return Slide(name=name, levels=[tiles.decoded_by(by_factor.get(tiles.factor)) for tiles in stored])
 
 
 def _stored_pyramid(path: Path, name: str, stack: ExitStack) -> list[StoredTiles]:

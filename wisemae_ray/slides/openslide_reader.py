@@ -1,15 +1,18 @@
 """Read whatever OpenSlide reads: DICOM, NDPI, MRXS, SCN, BIF and more."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import openslide
 
 from wisemae_ray.errors import SlideError
-from wisemae_ray.slides.pyramid import Header, Level, failing_as_slide, failing_at_tile, on_white, whole_factor
+from wisemae_ray.slides.pyramid import Header, Level, Slide, failing_as_slide, failing_at_tile, on_white, whole_factor
 
 _BLOCK_PX = 512  # Read at a time where the stored tiles are unknown, or are thin strips as in NDPI.
+_CACHE_BYTES = 256 << 20  # A block of an NDPI file decodes 8 MB of strips, which other threads must not push out.
+_SERIES = "dicom.SeriesInstanceUID"
 
 
 def open_with_openslide(path: Path, name: str) -> openslide.OpenSlide:
@@ -30,9 +33,26 @@ def openslide_header(slide: openslide.OpenSlide) -> Header:
     return Header(width_px=width_px, height_px=height_px, mpp_xy=(along_x, along_y) if along_x else None)
 
 
-def openslide_levels(slide: openslide.OpenSlide, name: str) -> list[Level]:
+def openslide_slide(slide: openslide.OpenSlide, name: str) -> Slide:
+    slide.set_cache(openslide.OpenSlideCache(_CACHE_BYTES))
     factors = [1, *(whole_factor(slide.dimensions, size) for size in slide.level_dimensions[1:])]
-    return [_level(slide, index, factor, name) for index, factor in enumerate(factors) if factor]
+    levels = [_level(slide, index, factor, name) for index, factor in enumerate(factors) if factor]
+    left, top = (int(slide.properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
+    return Slide(name=name, levels=levels, origin_px=(left, top))
+
+
+def require_one_series(slide: openslide.OpenSlide, path: Path, name: str) -> None:
+    """OpenSlide would read one DICOM series of a folder, and pass over the others."""
+    if (series := slide.properties.get(_SERIES)) is None:
+        return
+    for file in path.parent.iterdir():
+        if file != path and file.suffix.lower() == ".dcm" and not file.name.startswith("."):
+            with suppress(openslide.OpenSlideError), openslide.OpenSlide(file) as other:
+                if other.properties.get(_SERIES, series) != series:
+                    raise SlideError(
+                        f"{name}: {path.name} and {file.name} belong to different DICOM series. "
+                        "Give each slide a folder of its own."
+                    )
 
 
 def _level(slide: openslide.OpenSlide, index: int, factor: int, name: str) -> Level:

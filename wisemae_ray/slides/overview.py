@@ -13,7 +13,7 @@ from wisemae_ray.slides.squares import level_for, read_squares, reading_order, r
 from wisemae_ray.slides.storage import Heartbeat
 
 THUMBNAIL_PX = (512, 1024)  # Least and most along the longer side.
-_MAX_PIXELS = 16e6
+_MAX_PIXELS = 32e6  # Enough for a whole glass slide at the mask's scale, as in MRXS files and CAMELYON16.
 _SQUARE_PX = 512  # Read at a time, in the level's pixels.
 
 

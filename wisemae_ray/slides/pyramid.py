@@ -1,6 +1,5 @@
 """The one interface that every reader gives: a pyramid of levels, each a grid of stored tiles."""
 
-import errno
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from wisemae_ray.errors import SlideError
+from wisemae_ray.errors import SlideError, disk_fault, store_fault
 
 WHITE = 255  # What was never scanned is glass.
 MAX_GIGAPIXELS = 250
@@ -36,6 +35,8 @@ class Slide:
 
     name: str  # For messages.
     levels: Sequence[Level]  # Finest first.
+    # Level-0 corner of the scanned area of an MRXS or SCN canvas. QuPath's coordinates count from it.
+    origin_px: tuple[int, int] = (0, 0)
 
     @property
     def width_px(self) -> int:
@@ -86,8 +87,8 @@ def failing_as_slide(name: str, what: str) -> Iterator[None]:
     except SlideError:
         raise
     except Exception as error:  # Parsers and codecs raise all kinds of errors on damaged bytes.
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise  # A full disk is no fault of the slide's.
+        if disk_fault(error) or store_fault(error):
+            raise  # No fault of the slide's.
         cause = str(error).strip().rstrip(".") or type(error).__name__
         raise SlideError(f"{name}: {what} ({cause}). Copy or export the slide again, or leave it out.") from error
 

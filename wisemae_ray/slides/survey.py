@@ -102,7 +102,7 @@ def _survey_one(
             if known := headers.recall(str(path), files.stamp):
                 content, header = known
             else:
-                content = _slide_content(files)
+                content = slide_content(files)
                 header = read_header(files, str(path))
                 headers.note(str(path), files.stamp, content, header)
         if header.width_px * header.height_px > MAX_GIGAPIXELS * 1e9:
@@ -131,7 +131,7 @@ def content_of(path: UPath) -> str:
     return f"{size}-{_sampled_hash(path, size)}"
 
 
-def _slide_content(files: SlideFiles) -> str:
+def slide_content(files: SlideFiles) -> str:
     if not files.sizes[files.main]:
         raise SlideError(f"{files.main}: the file is empty. Copy or download it again.")
     largest = max(files.sizes, key=files.sizes.__getitem__)

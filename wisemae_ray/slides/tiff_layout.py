@@ -53,7 +53,8 @@ def read_layout(tiff: TiffFile, name: str) -> TiffLayout:
     if not _is_colour(base):
         raise SlideError(
             f"{name}: the image is not 8-bit colour (channels: {base.samplesperpixel}, bits: {base.bitspersample}). "
-            "Only brightfield scans are read: leave masks and fluorescence out, or export the slide as 8-bit RGB."
+            "Only brightfield scans are read: leave masks and fluorescence out, or export the slide as 8-bit RGB "
+            "(with raw2ometiff, add --rgb)."
         )
     size = (base.imagewidth, base.imagelength)
     pages = {1: base}

@@ -49,7 +49,7 @@ def refuse_days_on_cpu(config: Config, work: str, flops: float) -> None:
         return
     raise InputError(
         f"No GPU was found. {work} would take about {days:,.1f} days on {cores} cores. Ways out:\n"
-        "  --config configs/cpu.yaml   a small model and a short schedule\n"
+        "  --config cpu                a small model and a short schedule\n"
         "  --encoder NAME              skip pretraining; resnet18.a1_in1k is quick\n"
         "  --device cuda               on a machine with a GPU, or on a cluster through `ray job submit`\n"
         "  --device cpu                go on, however long it takes"

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.config.variants import expand
-from wisemae_ray.console import duration, some
+from wisemae_ray.console import some
 from wisemae_ray.pretraining.job import is_finished, training_flops
 from wisemae_ray.pretraining.schedule import total_steps
 from wisemae_ray.stages import estimates
@@ -136,6 +136,10 @@ def _add_work(plan: _Plan, study: Study, lineages: Lineages) -> None:
         plan.features[identity] = _Work(slides_left=len(lacking), tiles_left=count)
 
 
+def _roughly(value: float) -> str:
+    return "under 0.1" if value < 0.1 else f"{float(f'{value:.2g}'):,.12g}"
+
+
 def _describe_work(plan: _Plan, studies: Sequence[Study]) -> Iterator[str]:
     def total(works: dict[str, _Work], name: str) -> float:
         return float(sum(getattr(work, name) for work in works.values()))
@@ -161,8 +165,8 @@ def _describe_work(plan: _Plan, studies: Sequence[Study]) -> Iterator[str]:
         "pretrain",
         plan.encoders,
         "pretraining",
-        f"about {total(plan.encoders, 'steps_left'):,.0f} steps: {flops / estimates.GPU_FLOPS / 3600:,.2f} GPU hours "
-        f"on H100s, or {duration(estimates.cpu_seconds(flops))} on these {cpu_count()} cores",
+        f"about {total(plan.encoders, 'steps_left'):,.0f} steps: {_roughly(flops / estimates.GPU_FLOPS / 3600)} "
+        f"GPU hours on H100s, or {_roughly(estimates.cpu_seconds(flops) / 3600)} hours on these {cpu_count()} cores",
     )
     if plan.earlier_encoders:
         yield (

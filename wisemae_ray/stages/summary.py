@@ -1,6 +1,5 @@
 """What a finished command tells the user, and leaves for the report."""
 
-import json
 from collections.abc import Sequence
 
 import pandas as pd
@@ -10,7 +9,7 @@ from wisemae_ray.console import log
 from wisemae_ray.slides.geometry import Geometry
 from wisemae_ray.stages.study import Study
 from wisemae_ray.stages.tiles import tiles_result
-from wisemae_ray.workspace.files import as_path, read_table, update_bytes, write_table
+from wisemae_ray.workspace.files import as_path, json_bytes, read_table, update_bytes, write_table
 
 
 def log_metrics(folder: UPath) -> None:
@@ -39,7 +38,7 @@ def record_latest(studies: Sequence[Study], results: Sequence[UPath]) -> None:
     for folder in dict.fromkeys(folders):
         if (folder / "settings.json").exists():
             latest.setdefault(folder.parent.name, []).append(folder.name)
-    update_bytes(first.out / "latest.json", json.dumps(latest, indent=1).encode())
+    update_bytes(first.out / "latest.json", json_bytes(latest))
 
 
 def cohort_table(study: Study) -> pd.DataFrame:

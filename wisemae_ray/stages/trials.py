@@ -13,7 +13,6 @@ def run_trials(
     config: Config,
     description: str,
     resources: Mapping[str, float] | None = None,
-    max_concurrent: int | None = None,
 ) -> list[Any]:
     """Return each call's result, or the exception that it raised. Ctrl-C raises KeyboardInterrupt.
 
@@ -30,7 +29,7 @@ def run_trials(
 
     from wisemae_ray.stages.tuning import tune_calls
 
-    limit = min(len(calls), max_concurrent or len(calls), config.workers or len(calls))
+    limit = min(len(calls), config.workers or len(calls))
     with progress(description, len(calls), "trials") as advance:
         return tune_calls(calls, resources, limit, advance)
 

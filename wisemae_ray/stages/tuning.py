@@ -17,6 +17,7 @@ from ray import cloudpickle, tune
 from ray.tune.experiment import Trial
 
 from wisemae_ray.console import Advance
+from wisemae_ray.errors import explained
 
 _REPORT_EVERY_S = 1.0
 _RETRIES_AFTER_CRASH = 2
@@ -52,8 +53,8 @@ class _CallTrainable(tune.Trainable):
             outcome = end.value
         except Exception as error:
             # As a result and not a failure, so that it is not retried and the actor is kept.
-            error.add_note("".join(["In a Ray worker:\n", *traceback.format_tb(error.__traceback__)]))
-            outcome = error
+            outcome = explained(error)
+            outcome.add_note("".join(["In a Ray worker:\n", *traceback.format_tb(error.__traceback__)]))
         return {"share": 1.0, "done": True, "outcome": cloudpickle.dumps(outcome)}
 
 
