@@ -17,7 +17,7 @@ def compute_dtype(device: torch.device | str) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def autocast(device: torch.device | str) -> torch.autocast:
-    """Return a context in which float32 modules compute in `compute_dtype(device)`."""
-    enabled = compute_dtype(device) == torch.bfloat16
+def autocast(device: torch.device | str, dtype: torch.dtype | None = None) -> torch.autocast:
+    """Return a context in which float32 modules compute in `dtype`, by default `compute_dtype(device)`."""
+    enabled = (dtype or compute_dtype(device)) == torch.bfloat16
     return torch.autocast(torch.device(device).type, dtype=torch.bfloat16, enabled=enabled)

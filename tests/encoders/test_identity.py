@@ -1,3 +1,4 @@
+import hashlib
 import shutil
 import subprocess
 import sys
@@ -59,6 +60,23 @@ def test_a_hub_model_is_pinned_to_its_commit(hub_repository):
 
     assert found.spec == f"hf-hub:lab/model@{COMMIT}"
     assert identify(found.spec, 0) == found
+
+
+def test_a_download_is_identified_unread_and_checked_before_use(hub_repository):
+    folder = hub_repository("lab/model")
+    write_encoder(folder)
+    as_a_folder, weights = identify(str(folder), 0), folder / "model.safetensors"
+    content = bytearray(weights.read_bytes())
+    blob = folder.parents[1] / "blobs" / hashlib.sha256(content).hexdigest()
+    blob.parent.mkdir()
+    content[-100] ^= 1
+    blob.write_bytes(content)
+    weights.unlink()
+    weights.symlink_to(f"../../blobs/{blob.name}")
+
+    assert identify("hf-hub:lab/model", 0).digest == as_a_folder.digest
+    with pytest.raises(InputError, match=f"{blob.name} is damaged"):
+        check_encoder("hf-hub:lab/model")
 
 
 def test_a_folder_on_s3_is_the_same_encoder(tmp_path, s3_bucket):

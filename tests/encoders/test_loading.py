@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import timm
@@ -124,9 +126,21 @@ def test_virchow_gets_the_layers_and_the_pooling_of_its_model_card(tmp_path, hub
     expected = np.hstack([tokens[:, 0], tokens[:, 5:].mean(1)])
 
     save_backbone(load_backbone("hf-hub:paige-ai/Virchow2", 0), as_path(tmp_path / "copy"))
+    cloned = shutil.copytree(folder, tmp_path / "Virchow2")
 
-    for spec in ("hf-hub:paige-ai/Virchow2", str(tmp_path / "copy")):
-        assert relative_error(load_encoder(spec, 0, "cpu", EXACT)(tiles), expected) < 1e-5
+    for spec in ("hf-hub:paige-ai/Virchow2", tmp_path / "copy", folder, cloned):
+        assert relative_error(load_encoder(str(spec), 0, "cpu", EXACT)(tiles), expected) < 1e-5
+
+
+def test_h0_mini_gives_its_class_token_alone(hub_repository, edit_config):
+    folder = hub_repository("bioptimus/H0-mini")
+    model = write_encoder(folder, mlp_layer="SwiGLUPacked", act_layer="silu", reg_tokens=4, global_pool="")
+    edit_config(folder, lambda config: [config["model_args"].pop(name) for name in ("mlp_layer", "act_layer")])
+    tiles = random_tiles(3)
+
+    features = load_encoder("hf-hub:bioptimus/H0-mini", 0, "cpu", EXACT)(tiles)
+
+    assert relative_error(features, by_timm(model, tiles)[:, 0]) < 1e-5
 
 
 def test_a_hub_repository_without_safetensors_gives_tensors_and_runs_nothing(tmp_path, hub_repository):

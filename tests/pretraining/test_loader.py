@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import simplejpeg
 import torch
+from torch.utils.data import DataLoader
 from upath import UPath
 
 from benchmarks.tile_shards import sample_jpegs, write_shards
@@ -17,6 +18,8 @@ from wisemae_ray.errors import InputError
 from wisemae_ray.pretraining.loader import Loader
 from wisemae_ray.pretraining.order import TileOrder
 from wisemae_ray.pretraining.shard_reader import ShardReader
+from wisemae_ray.pretraining.tile_dataset import TileDataset
+from wisemae_ray.workspace.files import as_path
 
 
 def load(reader, settings, steps, places=None, threads=1, px=PX):
@@ -107,6 +110,16 @@ def test_ten_million_tiles_in_a_thousand_shards_load_in_bounded_memory(tmp_path)
 
     assert reader.tiles == 10_000_000
     assert peak < 700e6  # One of four workers.
+
+
+def test_forked_workers_read_a_dataset_from_s3(shards, s3_bucket):
+    remote = as_path(s3_bucket) / "shard.parquet"
+    remote.write_bytes(shards[2].read_bytes())
+
+    (batch,) = DataLoader(TileDataset([remote]), 5, num_workers=1, multiprocessing_context="fork", timeout=60)
+
+    images = pq.read_table(str(shards[2]))["image"].to_pylist()
+    np.testing.assert_array_equal(batch, [simplejpeg.decode_jpeg(image) for image in images])
 
 
 def test_closing_the_loader_ends_its_threads(shards):

@@ -4,6 +4,7 @@ Their users pass these arguments to timm by hand. Without them the weights do no
 pixels are normalised wrongly.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 _LAYER_SCALE = {"init_values": 1e-5}
@@ -27,7 +28,17 @@ _ADDITIONS: dict[str, dict[str, Any]] = {
     "paige-ai/virchow2": {"model_args": _SWIGLU},
     "bioptimus/h-optimus-0": _H_OPTIMUS,
     "bioptimus/h-optimus-1": _H_OPTIMUS,
+    "bioptimus/h0-mini": {"model_args": {**_SWIGLU, "global_pool": "token"}},
 }
+
+
+def repository_of(parts: Sequence[str]) -> str:
+    """Return the known repository that a folder is a copy of, by the names that git and Hugging Face's cache give."""
+    for repository in _ADDITIONS:
+        owner, name = repository.split("/")
+        if parts[-1].lower() == name or f"models--{owner}--{name}" in map(str.lower, parts):
+            return repository
+    return ""
 
 
 def complete_config(repository: str, config: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import os
+import re
 from dataclasses import dataclass, replace
 from importlib import metadata
 
@@ -9,7 +11,8 @@ import pandas as pd
 from upath import UPath
 
 from wisemae_ray.encoders.sources import EncoderFiles, folder_files, hub_files, parse_spec
-from wisemae_ray.workspace.files import as_path, read_table
+from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.files import as_path, is_local, read_table
 from wisemae_ray.workspace.keys import digest
 
 
@@ -64,6 +67,9 @@ def _count_flops(spec: str, _digest: str) -> float:
 
     from wisemae_ray.encoders.backbone import load_backbone
 
+    kind, name = parse_spec(spec)
+    if kind in ("hub", "folder") and (weights := (hub_files if kind == "hub" else folder_files)(name).weights):
+        _check_download(weights)
     backbone = load_backbone(spec, seed=0).requires_grad_(False)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         backbone(torch.zeros(1, backbone.tile_px, backbone.tile_px, 3))
@@ -76,11 +82,24 @@ def _of_files(files: EncoderFiles, name: str, trained_on: pd.DataFrame | None) -
     return EncoderIdentity(
         spec=files.spec,
         name="wisemae" if ours else name,
-        digest=digest([files.config, hash_file(files.weights)]),
+        digest=digest([files.config, _published_hash(files.weights) or hash_file(files.weights)]),
         mpp=ours.get("mpp"),
         tile_px=ours.get("tile_px"),
         trained_on=trained_on,
     )
+
+
+def _published_hash(weights: UPath) -> str | None:
+    """Hugging Face's cache links to files that are named by their SHA-256. That spares a rerun gigabytes of reading."""
+    # Only the first link counts: it may lead on to a store that names files by another hash.
+    target = os.readlink(str(weights)) if is_local(weights) and weights.is_symlink() else ""
+    match = re.search(r"\.\./blobs/([0-9a-f]{64})$", target)
+    return match[1] if match else None
+
+
+def _check_download(weights: UPath) -> None:
+    if (published := _published_hash(weights)) and published != hash_file(weights):
+        raise InputError(f"{weights.resolve()} is damaged (it does not match its checksum). Delete it and run again.")
 
 
 def hash_file(path: UPath) -> str:

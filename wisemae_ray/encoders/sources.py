@@ -11,7 +11,7 @@ from typing import Any, Literal
 from upath import UPath
 
 from wisemae_ray.console import log
-from wisemae_ray.encoders.foundation_models import complete_config
+from wisemae_ray.encoders.foundation_models import complete_config, repository_of
 from wisemae_ray.errors import InputError
 from wisemae_ray.workspace.files import as_path, read_json
 
@@ -53,7 +53,10 @@ def folder_files(location: str) -> EncoderFiles:
             f"{folder} has no {WEIGHTS_FILE}. Pickled weights (.bin, .pt, .pth) can run code, and are not opened. "
             "Convert a file that you trust with safetensors.torch.save_file(torch.load(FILE), 'model.safetensors')."
         )
-    return EncoderFiles(spec=str(folder), config=_read_config(folder / CONFIG_FILE), weights=folder / WEIGHTS_FILE)
+    config = _read_config(folder / CONFIG_FILE)
+    if "wisemae" not in config:
+        config = complete_config(repository_of(folder.parts), config)
+    return EncoderFiles(spec=str(folder), config=config, weights=folder / WEIGHTS_FILE)
 
 
 def _why_no_config(folder: UPath, location: str) -> str:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.console import log
 from wisemae_ray.errors import is_machines_fault
-from wisemae_ray.precision import compute_dtype
+from wisemae_ray.precision import autocast, compute_dtype
 from wisemae_ray.pretraining.loader import Batch
 from wisemae_ray.pretraining.objectives import Contrastive, Objective
 from wisemae_ray.pretraining.team import Team
@@ -71,7 +71,7 @@ class Trainer:
         return total
 
     def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
+        return autocast(self.device, self._dtype)
 
     def state(self) -> dict[str, Tensor]:
         """Return the live tensors that the next step depends on."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from wisemae_ray.precision import autocast
 from wisemae_ray.pretraining.fused.loss import squared_error
 from wisemae_ray.pretraining.fused.recording import record
 from wisemae_ray.pretraining.model import MaskedAutoencoder
@@ -52,7 +53,7 @@ def _trial(model: MaskedAutoencoder, distinct: int, copies: int, dtype: torch.dt
             size = (distinct, shape.tile_px, shape.tile_px, 3)
             pixels = torch.randint(256, size, dtype=torch.uint8, generator=generator).to(device)
             shuffle = torch.rand(distinct, shape.patches, generator=generator).argsort(dim=1).to(device)
-            with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            with autocast(device, dtype):
                 loss = model(pixels.repeat(count, 1, 1, 1), shuffle.repeat(count, 1)).error / count
             loss.backward()
             losses.append(loss.detach())
