@@ -14,6 +14,12 @@ ROOT = Path(__file__).parents[1]
 DEMO_SETTINGS = ROOT / "wisemae_ray/config/demo.yaml"
 # Enough to exercise every stage, and too little to learn.
 BRIEF = {"pretrain.max_steps": 4, "mil.epochs": 2, "mil.seeds": 1}
+BRIEF_FINETUNE = {
+    "finetune.epochs": 1,
+    "finetune.tiles_per_slide": 4,
+    "finetune.bag_size": 2,
+    "finetune.batch_size": 16,
+}
 
 
 class Wisemae(subprocess.Popen):

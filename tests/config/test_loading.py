@@ -87,6 +87,16 @@ def test_a_mistake_names_the_file_and_the_cause(tmp_path, text, words):
         from_yaml(tmp_path, text)
 
 
+def test_aliases_repeat_settings(tmp_path):
+    config = from_yaml(tmp_path, "sweep: {variants: {a: {mil: &short {epochs: 2}}, b: {mil: *short}}}")
+
+    assert config.sweep.variants == {"a": {"mil.epochs": 2}, "b": {"mil.epochs": 2}}
+
+
+def test_the_cpu_recipe_is_built_in():
+    assert load_config("cpu") == load_config(ROOT / "configs/cpu.yaml") != Config()
+
+
 def test_help_explains_every_setting():
     lines = describe_settings().splitlines()
     explained = {

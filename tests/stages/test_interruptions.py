@@ -1,25 +1,25 @@
 import json
 import os
+import shutil
 import signal
 
 import pandas as pd
+import psutil
 import pytest
 from safetensors.numpy import load_file
 
-from tests.commands import DEMO_SETTINGS, Wisemae, flags, stamps, wisemae
+from tests.commands import BRIEF, BRIEF_FINETUNE, DEMO_SETTINGS, Wisemae, flags, stamps, wisemae
 from tests.servers import wait_until
+from wisemae_ray.api import execute
 
 pytestmark = pytest.mark.slow
 
 TRAINING = {"pretrain.max_steps": 150, "pretrain.checkpoint_every": 20}
+STOPS = pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
 
 
 def arguments(command, drawn, out, **more):
     return [command, "--config", DEMO_SETTINGS, *flags(drawn | TRAINING | {"out": out} | more)]
-
-
-def step(out):
-    return max((json.loads(path.read_text())["step"] for path in out.glob("encoders/*/progress.json")), default=0)
 
 
 def has_checkpoint(out):
@@ -32,34 +32,109 @@ def weights(encoder):
 
 @pytest.fixture(scope="module")
 def unbroken(drawn, tmp_path_factory):
-    return wisemae(*arguments("pretrain", drawn, tmp_path_factory.mktemp("unbroken"), workers=2)).result
+    out = tmp_path_factory.mktemp("unbroken")
+    assert wisemae(*arguments("mil", drawn, out, workers=2)).returncode == 0
+    return next(out.glob("encoders/*"))
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def predictions(out):
+    return next(out.glob("mil/*/predictions.csv")).read_text()
+
+
+def finished_work(out):
+    """The stamps of all files that must never be made again."""
+    kept = {}
+    for path in out.glob("*/*/ledger/*.json"):
+        files = json.loads(path.read_text())["files"]
+        kept |= {file: file.stat().st_mtime_ns for file in (path.parents[1] / name for name in files)}
+    for pattern in ("encoders/*/model/*.json", "mil/*/trials/**/*.json", "finetunes/*/runs/*/predictions.csv"):
+        kept |= stamps(out, pattern)
+    return kept | stamps(out, "exports/*/pt_files/*.pt")
+
+
+def interrupt(run, stop, has_begun):
+    wait_until(lambda: has_begun() or run.poll() is not None, 300, "the stage")
+    # A terminal sends Ctrl-C to the whole group.
+    (os.killpg if stop == signal.SIGINT else os.kill)(run.pid, stop)
+    run.finish(90)
+    assert (run.returncode, "Traceback" in run.err) == (130 if stop == signal.SIGINT else -stop, False), run.err
+    if stop == signal.SIGINT:
+        wait_until(lambda: not run.processes(), 3, "all processes to end")
+
+
+@STOPS
 def test_a_run_stopped_in_every_stage_leaves_no_process_and_loses_nothing(drawn, tmp_path, unbroken, stop):
     command = arguments("run", drawn, tmp_path, workers=2)
     stages = [
-        lambda: any(tmp_path.glob("tiles/*/ledger/*.json")),
+        lambda: len(finished_work(tmp_path)) > 0,
         lambda: has_checkpoint(tmp_path),
-        lambda: any(tmp_path.glob("features/*/ledger/*.json")),
-        lambda: any(tmp_path.glob("mil/*/settings.json")),
+        lambda: any(path.suffix == ".h5" for path in finished_work(tmp_path)),
+        lambda: any(tmp_path.glob("mil/*/trials/**/*.json")),
     ]
+    runs, kept = [], {}
     for has_begun in stages:
-        run = Wisemae(*command)
-        wait_until(has_begun, 300, "the stage")
-        # A terminal sends Ctrl-C to the whole group.
-        (os.killpg if stop == signal.SIGINT else os.kill)(run.pid, stop)
-        run.finish(90)
-        if stop == signal.SIGINT:
-            assert (run.returncode, "Traceback" in run.err) == (130, False), run.err
-        wait_until(lambda run=run: not run.processes(), 3 if stop == signal.SIGINT else 90, "all processes to end")
-    kept = stamps(tmp_path, "tiles/*/shards/*") | stamps(tmp_path, "features/*/*.h5")
+        runs.append(Wisemae(*command))
+        interrupt(runs[-1], stop, has_begun)
+        kept = finished_work(tmp_path) | kept
+    assert not any(tmp_path.glob("mil/*/metrics.csv"))
 
     assert wisemae(*command).returncode == 0
     encoder = tmp_path / "encoders" / unbroken.name
     assert weights(encoder) == weights(unbroken)
     assert pd.read_csv(encoder / "history.csv").loss.equals(pd.read_csv(unbroken / "history.csv").loss)
+    assert predictions(tmp_path) == predictions(unbroken.parents[1])
     assert kept.items() <= stamps(tmp_path).items()
+    wait_until(lambda: not any(run.processes() for run in runs), 90, "all processes to end")
+
+
+@STOPS
+@pytest.mark.parametrize(
+    ("command", "settings", "sign", "made"),
+    [
+        ("probe", {}, "probes/*/settings.json", "predictions.csv"),
+        ("finetune", BRIEF_FINETUNE | {"finetune.seeds": 3}, "finetunes/*/runs/*/predictions.csv", "predictions.csv"),
+        ("sweep", {"sweep.grid": "{mil.epochs: [20, 21]}", "mil.seeds": 2}, "mil/*/trials/**/*.json", "results.csv"),
+        ("predict", {}, "features/predict-*/*.h5", "predictions.csv"),
+        ("predict", {}, "predictions/*/*.geojson", "predictions.csv"),
+        ("export", {"to": "clam"}, "exports/*/settings.json", "pt_files/*"),
+    ],
+)
+def test_any_other_command_goes_on_from_where_it_was_stopped(finished, tmp_path, command, settings, sign, made, stop):
+    model = shutil.move(finished.mil, tmp_path / "model")
+    other = shutil.copytree(finished.out, tmp_path / "unbroken")
+    line = [command, *finished.arguments, *flags(settings | {"model": model})]
+
+    interrupt(Wisemae(*line), stop, lambda: any(finished.out.glob(sign)))
+    kept = finished_work(finished.out)
+    resumed, expected = (
+        execute(command, finished.config, settings, model=model, out=out).path for out in (finished.out, other)
+    )
+
+    ours, theirs = ({path.name: path.read_bytes() for path in folder.glob(made)} for folder in (resumed, expected))
+    assert ours == theirs != {}
+    assert kept.items() <= stamps(finished.out).items()
+
+
+@STOPS
+def test_a_stopped_report_leaves_the_old_page(finished, stop):
+    (finished.out / "report.html").write_text("the old page")
+    run = Wisemae("report", "--out", finished.out)
+
+    interrupt(run, stop, lambda: any("matplotlib" in part.path for part in psutil.Process(run.pid).memory_maps()))
+
+    assert (finished.out / "report.html").read_text() == "the old page"
+    assert "Test AUC" in execute("report", out=finished.out).path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("command", "settings"), [("run", {}), ("sweep", {"sweep.grid": "{pretrain.mask_ratio: [0.6, 0.75]}"})]
+)
+def test_one_core_is_enough(drawn, tmp_path, command, settings):
+    core = str(min(os.sched_getaffinity(0)))
+
+    run = wisemae(*arguments(command, drawn, tmp_path, **BRIEF | settings), prefix=["taskset", "-c", core])
+
+    assert len(list(tmp_path.glob("mil/*/metrics.csv"))) == 1 + len(settings), run.err
 
 
 def test_a_killed_worker_is_replaced_and_training_ends_as_if_unbroken(drawn, tmp_path, unbroken):
@@ -86,10 +161,15 @@ def test_training_goes_on_with_fewer_workers(drawn, tmp_path, unbroken):
     assert ours.tolist() == pytest.approx(expected.tolist(), rel=0.05)
 
 
-def test_two_commands_on_one_workspace_train_once(drawn, tmp_path, unbroken):
-    runs = [Wisemae(*arguments("pretrain", drawn, tmp_path, workers=2)) for _ in range(2)]
+def test_two_commands_on_one_workspace_do_the_long_work_once(drawn, tmp_path, unbroken):
+    runs = [Wisemae(*arguments("run", drawn, tmp_path, workers=2)) for _ in range(2)]
 
-    assert [weights(run.finish().result) for run in runs] == [weights(unbroken)] * 2
+    assert len({run.finish().result for run in runs}) == 1
+    said = "".join(run.err for run in runs)
+    assert [said.count(words) for words in ("tiles: 20 slides in", "features: 20 slides in")] == [1, 1]
+    assert len(list(tmp_path.glob("encoders/*/tensorboard/*"))) == 1  # Each start of a training adds one.
+    assert weights(tmp_path / "encoders" / unbroken.name) == weights(unbroken)
+    assert predictions(tmp_path) == predictions(unbroken.parents[1])
 
 
 def test_the_full_vit_base_takes_steps_on_two_workers(drawn, tmp_path):

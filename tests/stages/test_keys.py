@@ -1,6 +1,7 @@
 """Change each setting in turn: exactly the results that depend on it get a new key."""
 
 import typing
+from dataclasses import replace
 from functools import reduce
 
 import pandas as pd
@@ -8,10 +9,14 @@ import pytest
 
 from wisemae_ray import load_config
 from wisemae_ray.config.loading import settings_tree
+from wisemae_ray.stages import finetune, probe, sampling
 from wisemae_ray.stages.embed import features_result
+from wisemae_ray.stages.judging import mil_job
 from wisemae_ray.stages.mil import MilJob, mil_result
+from wisemae_ray.stages.pipeline import prepare_features
 from wisemae_ray.stages.pretrain import recipe_of
-from wisemae_ray.stages.tiles import tiles_result
+from wisemae_ray.stages.study import open_studies
+from wisemae_ray.stages.tiles import tiles_job, tiles_result
 from wisemae_ray.workspace.feature_sets import FeatureSet
 from wisemae_ray.workspace.keys import digest
 
@@ -32,6 +37,7 @@ OTHER_VALUES = {
     "mil.subtyping": True,
     "mil.models": ["max"],
     "mil.search": {"lr": [0.1, 0.2]},
+    "finetune.micro_batch": 4,
 }
 SETTINGS = [
     name
@@ -74,6 +80,34 @@ def test_a_setting_redoes_its_stage_and_what_follows(name):
     before, after = keys(load_config()), keys(load_config({name: another_value(name)}))
 
     assert [old != new for old, new in zip(before, after, strict=True)] == [at >= first for at in range(len(STAGES))]
+
+
+def test_a_setting_redoes_exactly_the_judgements_that_read_it(finished, no_ray, monkeypatch):
+    (study,) = open_studies([finished.config])
+    prepare_features([study])
+    records = tiles_job(study.config, study.sources).finished()
+    monkeypatch.setattr(sampling, "process_slides", lambda job, before_work: records)
+
+    def judgements(study):
+        return {
+            "mil": mil_result(mil_job(study)).key,
+            "probe": probe._plan(study).result.key,
+            "samples": sampling.sample_tiles(study).key,
+            "finetune": finetune._plan(study).result.key,
+        }
+
+    def redone(changed):
+        return {name for name, key in judgements(changed).items() if key != before[name]}
+
+    before = judgements(study)
+    expected = {name: {name.partition(".")[0]} for name in settings_tree() if name.startswith(("mil.", "finetune."))}
+    expected |= {name: set() for name in (*DECIDE_NOTHING, "finetune.micro_batch")}
+    expected |= {"seed": set(before), "finetune.tiles_per_slide": {"samples", "finetune"}}
+    for name, results in expected.items():
+        assert redone(replace(study, config=load_config(study.config, {name: another_value(name)}))) == results, name
+    for split in ({"seed": 1}, {"ratios": "5:2:3"}):
+        (other,) = open_studies([load_config(study.config, split=split)])
+        assert redone(replace(study, splits=other.splits)) == {"mil", "probe", "finetune"}
 
 
 def test_a_supplied_encoders_bags_follow_the_tissue_and_not_the_selection():

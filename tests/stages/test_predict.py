@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import h5py
 import numpy as np
@@ -8,12 +10,16 @@ import pytest
 from PIL import Image
 
 import wisemae_ray
-from tests.commands import stamps
+from tests.commands import flags, stamps
 from tests.drawn_slides import glass, tissue, write_slide
 from tests.encoders.small_encoders import write_encoder
 from wisemae_ray.api import execute
+from wisemae_ray.classifiers.model_folder import describe_model
+from wisemae_ray.config.embed import EmbedSettings
+from wisemae_ray.config.tiles import TileSettings
 from wisemae_ray.errors import InputError
-from wisemae_ray.workspace.files import read_table
+from wisemae_ray.workspace.feature_sets import FeatureSet
+from wisemae_ray.workspace.files import as_path, read_table
 
 
 @pytest.fixture
@@ -106,6 +112,27 @@ def test_a_lone_slide_that_is_broken_or_blank_gets_no_prediction(model, tmp_path
     assert bool(outcome.failed_slides) == (status == "failed")
 
 
+HANGING = """
+import sys, threading
+from wisemae_ray.cli import main
+from wisemae_ray.slides import squares
+squares.paste = lambda *arguments: threading.Event().wait()
+sys.exit(main())
+"""
+
+
+@pytest.mark.slow
+def test_a_lone_slide_that_hangs_its_reader_is_given_up_and_the_command_ends(model, drawn, tmp_path):
+    settings = {"model": model, "slides": min(drawn["slides"].iterdir()), "out": tmp_path, "tiles.stall_timeout_s": 5}
+
+    run = subprocess.run(
+        [sys.executable, "-c", HANGING, "predict", *flags(settings)], capture_output=True, text=True, timeout=300
+    )
+
+    assert (run.returncode, "hung for 5 s" in run.stderr, "Traceback" in run.stderr) == (3, True, False), run.stderr
+    assert pd.read_csv(f"{run.stdout.strip()}/manifest.csv").status.tolist() == ["failed"]
+
+
 def test_feature_files_can_stand_in_for_slides(demo, model, evaluated, tmp_path, no_ray):
     (features,) = (demo.out / "features").iterdir()
 
@@ -119,6 +146,27 @@ def test_feature_files_can_stand_in_for_slides(demo, model, evaluated, tmp_path,
         file["features"] = np.ones((3, 5), np.float32)
     with pytest.raises(InputError, match="features a tile, not 5"):
         wisemae_ray.predict(model=model, features=tmp_path / "other", out=tmp_path / "new")
+
+
+def test_the_metrics_leave_out_the_patients_that_the_model_learnt_from(finished, evaluated, no_ray, tmp_path):
+    settings = {"features": next(finished.out.glob("features/*")), "labels": finished.labels, "out": tmp_path / "new"}
+
+    def counted(**more):
+        result = wisemae_ray.predict(model=finished.mil, **settings, **more)
+        return read_table(result / "confusion.csv").query("level == 'slide'")["count"].sum()
+
+    assert counted() == len(evaluated) < 20
+    assert counted(allow_seen_patients=True) == 20
+
+
+def test_a_model_of_drawn_areas_is_not_applied_to_whole_slides(model, drawn, tmp_path, no_ray):
+    tiles = TileSettings(include_areas="outlines")
+    bags = FeatureSet(key="", files={}, fingerprints={}, encoder="resnet18", tiles=tiles, embed=EmbedSettings())
+    trained = {"model": "wise", "classes": ["a", "b"], "seeds": [0], "dims": {0: 64}, "seed": 0}
+    describe_model(as_path(model), features={0: [bags]}, **trained)
+
+    with pytest.raises(InputError, match=r"--tiles\.include_areas"):
+        wisemae_ray.predict(model=model, slides=drawn["slides"], out=tmp_path / "new")
 
 
 def test_wrong_inputs_are_refused_before_any_slide_is_read(model, drawn, tmp_path, no_ray):

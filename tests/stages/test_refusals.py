@@ -33,6 +33,7 @@ def refusal(drawn, tmp_path, no_ray, capsys):
         (["--slides", "absent"], "absent"),
         (["--encoder", "resnet_18_typo"], "resnet_18_typo"),
         (["--tiles.mpp", "0.1"], "--tiles.mpp 0.25"),
+        (["--out", "s3://bucket/runs[1]"], "as patterns"),
         (["--out", __file__], "is a file"),
         (["--out", f"{__file__}/runs", "--pretrain.max_steps", 1], "Not a directory"),
     ],

@@ -88,10 +88,11 @@ def test_an_encoder_that_saw_test_patients_is_refused_or_marked(finished):
     assert '"test_patients_seen_by_encoder": 0' in (finished.mil / "settings.json").read_text()
 
 
-def test_a_copied_model_and_stored_features_are_checked_for_test_patients_too(finished, tmp_path, no_ray):
+def test_a_copied_model_and_copied_features_are_checked_for_test_patients_too(finished, tmp_path, no_ray):
     shutil.copytree(next(finished.out.glob("encoders/*/model")), tmp_path / "copy")
+    shutil.copytree(wisemae_ray.embed(finished.config), tmp_path / "laptop/bags")
 
-    for source in ({"encoder": tmp_path / "copy"}, {"features": next(finished.out.glob("features/*"))}):
+    for source in ({"encoder": tmp_path / "copy"}, {"features": tmp_path / "laptop"}):
         with pytest.raises(InputError, match=r"pretrained on \d+ of the test patients"):
             wisemae_ray.mil(finished.config, source, split={"seed": 1})
 

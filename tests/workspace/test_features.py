@@ -23,7 +23,7 @@ def hdf5(path, name="features", values=VALUES, coords=COORDS, root=None, on_coor
 
 
 def write_ours(path, values):
-    extent = {"slide_mpp": 0.504, "width_px": 9000, "height_px": 7000}
+    extent = {"slide_mpp": 0.504, "width_px": 9000, "height_px": 7000, "origin_px": (30, 40)}
     write_features(path, values, COORDS, slide_id="007", encoder="e", fingerprint="f", size_px=112, **extent)
 
 
@@ -43,7 +43,10 @@ def test_our_files_describe_tiles_as_trident_and_clam_read_them(tmp_path):
             "overlap": 0,
             "level0_width": 9000,
             "level0_height": 7000,
+            "bounds_x": 30,
+            "bounds_y": 40,
         }
+    assert read_features(as_path(tmp_path / "007.h5")).origin_px == (30, 40)
 
 
 def test_our_files_go_through_a_bucket_in_half_precision(s3_bucket):
@@ -115,6 +118,13 @@ def test_a_torch_file_with_other_objects_is_not_unpickled(saved, tmp_path):
         read_features(as_path(tmp_path / "slide.pt"))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tensor_that_only_claims_its_size_is_refused(dtype, tmp_path):
+    torch.save(torch.ones(1, dtype=dtype).expand(10**6, 768), tmp_path / "slide.pt")
+    with pytest.raises(InputError, match="holds fewer"):
+        read_shape(as_path(tmp_path / "slide.pt"))
+
+
 @pytest.mark.parametrize("shape", [(0,), (0, 5)])
 def test_empty_bags_are_read_as_such(shape, tmp_path):
     path = hdf5(tmp_path / "slide.h5", values=np.empty(shape), coords=np.empty(0))
@@ -131,6 +141,8 @@ def test_empty_bags_are_read_as_such(shape, tmp_path):
         ({"coords": COORDS[:2]}, "6 tiles, but coords of shape"),
         ({"coords": COORDS.T}, "6 tiles, but coords of shape"),
         ({"values": None, "shape": (10**9, 768), "dtype": "f4", "chunks": (1, 768)}, "The limits are"),
+        ({"values": None, "shape": (10**6, 768), "dtype": "f4", "chunks": (1, 768)}, "holds fewer"),
+        ({"values": None, "shape": (6, 5), "dtype": "f4"}, "holds fewer"),
     ],
 )
 def test_a_file_that_is_no_bag_is_named_with_the_cause(options, message, tmp_path):

@@ -3,7 +3,16 @@ import random
 import pandas as pd
 import pytest
 
-from wisemae_ray.workspace.files import as_path, atomic_file, file_sizes, read_table, write_bytes, write_table
+from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.files import (
+    as_path,
+    atomic_file,
+    delete_file,
+    file_sizes,
+    read_table,
+    write_bytes,
+    write_table,
+)
 
 
 @pytest.fixture(params=["local", "s3"])
@@ -21,6 +30,27 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(folder):
     assert (folder / "deep/file").read_bytes() == b"old"
     assert file_sizes(folder) == {"deep/file": 3}
     assert file_sizes(folder / "absent") == {}
+
+
+def test_a_name_with_brackets_deletes_only_itself(folder):
+    for name in ("slide [1].h5", "slide 1.h5"):
+        write_bytes(folder / name, b"bag")
+
+    for _ in range(2):
+        delete_file(folder / "slide [1].h5")
+
+    assert file_sizes(folder) == {"slide 1.h5": 3}
+
+
+def test_a_table_that_was_edited_on_purpose_can_be_kept(folder):
+    write_table(folder / "table.csv", pd.DataFrame({"label": ["a"]}))
+    write_bytes(folder / "table.csv", b"label\nb\n")
+
+    with pytest.raises(InputError, match=r"delete \.table\.csv\.crc32 beside it"):
+        read_table(folder / "table.csv")
+    delete_file(folder / ".table.csv.crc32")
+
+    assert read_table(folder / "table.csv").label.tolist() == ["b"]
 
 
 def test_any_text_comes_back_from_a_table_and_is_no_formula_in_it(folder):

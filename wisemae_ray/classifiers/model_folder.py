@@ -51,7 +51,8 @@ def describe_model(
             }
         )
     description = {"format_version": FORMAT_VERSION, "model": model, "classes": classes, "seeds": seeds}
-    write_json(folder / DESCRIPTION_FILE, description | {"feature_seed": seed, "folds": folds})
+    in_areas = any(levels[0].tiles and levels[0].tiles.include_areas for levels in features.values())
+    write_json(folder / DESCRIPTION_FILE, description | {"feature_seed": seed, "in_areas": in_areas, "folds": folds})
 
 
 def _copy_encoder(spec: str, seed: int, target: UPath) -> None:

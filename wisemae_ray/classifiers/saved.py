@@ -63,6 +63,7 @@ class SavedFold:
 class Classifier:
     name: str
     classes: list[str]
+    in_areas: bool  # It was trained on drawn areas only.
     folds: list[SavedFold]
 
 
@@ -74,9 +75,10 @@ def load_classifier(folder: UPath, device: str = "cpu") -> Classifier:
         if description["format_version"] > FORMAT_VERSION or description["model"] not in MODEL_NAMES:
             raise InputError(f"{folder} was written by a later wisemae_ray. Upgrade to open it.")
         folds = [_load_fold(folder, description, fold, device) for fold in description["folds"]]
+        name, classes, in_areas = description["model"], description["classes"], description["in_areas"]
     except (KeyError, TypeError) as error:
         raise InputError(f"{folder / DESCRIPTION_FILE} is damaged ({error!r}). Copy the model folder again.") from error
-    return Classifier(name=description["model"], classes=description["classes"], folds=folds)
+    return Classifier(name=name, classes=classes, in_areas=in_areas, folds=folds)
 
 
 def _load_fold(folder: UPath, description: dict[str, Any], fold: dict[str, Any], device: str) -> SavedFold:

@@ -1,5 +1,6 @@
 """The commands, as the command line and the Python API both run them. Each is a target, as in make."""
 
+import glob
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -41,6 +42,8 @@ def _check_workspace(config: Config) -> None:
             f"out is {config.out!r}, a relative path, which would vanish with this job's working directory. "
             "Give a bucket (s3://, gs://) or an absolute path that all nodes share."
         )
+    if "://" in config.out and glob.has_magic(config.out):
+        raise InputError(f"out is {config.out}, and a store reads *, ? and [ as patterns. Give a prefix without them.")
     if as_path(config.out).is_file():
         raise InputError(f"out is {config.out}, which is a file. Give a folder.")
 

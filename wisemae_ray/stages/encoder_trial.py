@@ -9,10 +9,8 @@ from typing import Any, Self
 import pandas as pd
 from upath import UPath
 
-from wisemae_ray.cohort.splits import check_trainable
 from wisemae_ray.config.root import Config
 from wisemae_ray.encoders.identity import identify, tile_flops
-from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.metrics import SPLIT_COLUMNS
 from wisemae_ray.stages.estimates import refuse_days_on_cpu
 from wisemae_ray.stages.placement import Call
@@ -37,12 +35,9 @@ class EncoderTrial:
     def of(cls, study: Study, kind: str, settings: Mapping[str, Any]) -> Self:
         """For slides, `study.features` holds the files that will be read. `settings` enter the key."""
         splits = study.labelled_splits().sort_values(["fold", "slide_id"])
-        try:
-            check_trainable(splits)
-        except InputError as error:
-            raise InputError(f"{len(study.failed)} slides failed and {len(study.empty)} are empty. {error}") from None
+        study.check_enough_is_left()
         identities = {fold: identify(spec, study.config.seed) for fold, spec in study.encoders.items()}
-        images = dict(zip(study.cohort.slides.slide_id, study.cohort.slides.path, strict=True))
+        images = study.cohort.paths
         folds, inputs = {}, []
         for fold in study.folds:
             rows = splits[splits.fold == fold]

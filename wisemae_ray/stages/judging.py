@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from upath import UPath
 
-from wisemae_ray.cohort.splits import check_trainable
-from wisemae_ray.errors import InputError, explained
+from wisemae_ray.errors import explained
 from wisemae_ray.stages.mil import MilJob, classify
 from wisemae_ray.stages.pipeline import prepare_features
 from wisemae_ray.stages.study import Study, each
@@ -15,7 +14,7 @@ def judge(studies: Sequence[Study], how: str) -> dict[Study, UPath]:
     """Return the result of each study that did not fail. The others keep their error."""
     if how == "mil":
         prepare_features(studies, for_classifiers=True)
-        each(studies, _check_enough_is_left)
+        each(studies, Study.check_enough_is_left)
         ready = [study for study in studies if not study.error]
         outcomes = classify([mil_job(study) for study in ready])
     else:
@@ -36,11 +35,3 @@ def judge(studies: Sequence[Study], how: str) -> dict[Study, UPath]:
 
 def mil_job(study: Study) -> MilJob:
     return MilJob(config=study.config, splits=study.labelled_splits(), features=study.features, remarks=study.remarks())
-
-
-def _check_enough_is_left(study: Study) -> None:
-    try:
-        check_trainable(study.labelled_splits())
-    except InputError as error:
-        lost = f"{len(study.failed)} slides failed and {len(study.empty)} are empty, which leaves too few."
-        raise InputError(f"{lost} {error}") from None

@@ -11,7 +11,7 @@ from wisemae_ray.console import log
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.embed import embed_slides
 from wisemae_ray.stages.estimates import selected_tiles
-from wisemae_ray.stages.leakage import check_unseen
+from wisemae_ray.stages.leakage import check_unseen, record_slides_behind
 from wisemae_ray.stages.lineage import Lineages
 from wisemae_ray.stages.pretrain import EncoderPlan, Material, check_cost, lineage_of, train_lacking
 from wisemae_ray.stages.slide_pool import process_slides
@@ -118,6 +118,7 @@ def prepare_features(studies: Sequence[Study], for_classifiers: bool = False) ->
         shared = repr((spec, coarser, config.tiles, config.embed, config.seed, id(study.sources)))
         if shared not in made:
             made[shared] = embed_slides(config, study.sources, spec, coarser)
+            record_slides_behind(study, spec, study.out / "features" / made[shared][0].key)
             if coarser == 1 and not study.pretrains:
                 _count_enlarged(study, made[shared][1])
         features, records = made[shared]
@@ -135,10 +136,9 @@ def prepare_features(studies: Sequence[Study], for_classifiers: bool = False) ->
 
 
 def supplied_features(study: Study) -> FeatureSet:
-    rows = study.cohort.slides
     return FeatureSet(
         key="supplied",
-        files=dict(zip(rows.slide_id, rows.path, strict=True)),
+        files=study.cohort.paths,
         fingerprints=study.contents,
         encoder=None,
         tiles=None,

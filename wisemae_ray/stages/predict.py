@@ -13,16 +13,18 @@ from upath import UPath
 from wisemae_ray.classifiers.model_folder import DESCRIPTION_FILE
 from wisemae_ray.cohort.assembly import Cohort, load_cohort
 from wisemae_ray.cohort.cells import fold_case
+from wisemae_ray.cohort.overlap import shared_people
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, some
 from wisemae_ray.encoders.identity import hash_file
 from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.bootstrap import PROBABILITY_PREFIX
 from wisemae_ray.evaluation.metrics import confusion, lacking_classes, score
-from wisemae_ray.selection.annotations import annotation_digest, check_areas
+from wisemae_ray.selection.annotations import check_areas
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.placement import run_calls
 from wisemae_ray.stages.predict_bags import NewBags, embed_for, keeps_features
+from wisemae_ray.stages.slide_worker import fingerprint_of
 from wisemae_ray.stages.study import contents_of, survey_slides
 from wisemae_ray.stages.summary import log_metrics
 from wisemae_ray.workspace.files import as_path, read_json, read_table, write_table
@@ -40,13 +42,13 @@ def predict_slides(config: Config) -> tuple[UPath, dict[str, str]]:
     cohort = load_cohort(config)
     for note in cohort.notes:
         log.warning("%s", note)
-    paths = dict(zip(cohort.slides.slide_id, cohort.slides.path, strict=True))
-    sources = survey_slides(paths, cohort, config) if config.slides else {}
-    result = _result(config, model, cohort, sources)
+    sources = survey_slides(cohort.paths, cohort, config) if config.slides else {}
+    seen = _seen_slides(config, model, cohort)
+    result = _result(config, model, cohort, sources, seen)
 
     manifest = result.folder / "manifest.csv"
     if not manifest.exists() or (read_table(manifest).status == "failed").any():
-        _predict(config, model, cohort, sources, result)
+        _predict(config, model, cohort, sources, seen, result)
     return result.folder, _tell(result.folder)
 
 
@@ -65,28 +67,54 @@ def _model_folder(location: str | None) -> UPath:
     return inside[0]
 
 
-def _result(config: Config, model: UPath, cohort: Cohort, sources: Mapping[str, SlideSource]) -> Result:
+def _seen_slides(config: Config, model: UPath, cohort: Cohort) -> list[str]:
+    """Return the labelled slides of the model's training and validation patients, if its result is around it."""
+    rows, splits = cohort.slides.dropna(subset="label"), model.parent.parent / "splits.csv"
+    if rows.empty or config.allow_seen_patients or model.parent.name != "models" or not splits.exists():
+        return []
+    learnt_from = read_table(splits).query("split != 'test'").drop_duplicates("slide_id")
+    seen: list[str] = rows.slide_id[shared_people(rows.assign(content=""), learnt_from.assign(content=""))].tolist()
+    if seen:
+        log.warning(
+            "The metrics leave out %s of %s labelled slides, whose patients the model learnt from: %s. "
+            "If those are other people with the same IDs, add --allow_seen_patients true.",
+            len(seen),
+            len(rows),
+            some(seen),
+        )
+    return seen
+
+
+def _result(
+    config: Config, model: UPath, cohort: Cohort, sources: Mapping[str, SlideSource], seen: Sequence[str]
+) -> Result:
     rows = cohort.slides
     if sources:
         check_areas(config.tiles, sources)
-        contents = {
-            name: source.fingerprint + annotation_digest(config.tiles, name) for name, source in sources.items()
-        }
+        contents = {name: fingerprint_of(source, config.tiles) for name, source in sources.items()}
     else:
-        contents = contents_of(dict(zip(rows.slide_id, rows.path, strict=True)))
+        contents = contents_of(cohort.paths)
     files = (file for pattern in ("*", "encoder*/*") for file in model.glob(pattern))
     decided_by = {
         "version": ALGORITHM_VERSION,
         "model": digest(sorted(hash_file(file) for file in files if file.suffix in (".json", ".safetensors"))),
         "slides": digest(contents),
         "labels": digest(rows.dropna(subset="label")[["slide_id", "patient", "label"]].to_numpy().tolist()),
+        "unscored": digest(seen),
     }
     description = read_json(model / DESCRIPTION_FILE)
     name = description.get("model") if isinstance(description, dict) else None
     return Result(as_path(config.out), "predictions", str(name), decided_by)
 
 
-def _predict(config: Config, model: UPath, cohort: Cohort, sources: Mapping[str, SlideSource], result: Result) -> None:
+def _predict(
+    config: Config,
+    model: UPath,
+    cohort: Cohort,
+    sources: Mapping[str, SlideSource],
+    seen: Sequence[str],
+    result: Result,
+) -> None:
     from wisemae_ray.classifiers.saved import load_classifier
 
     classifier = load_classifier(model)
@@ -112,7 +140,7 @@ def _predict(config: Config, model: UPath, cohort: Cohort, sources: Mapping[str,
         result.folder / "predictions.csv",
         predictions.assign(label=predictions.slide_id.map(labels)) if labels else predictions,
     )
-    if len(scored := labelled.merge(predictions[["slide_id", *chances]], on="slide_id")):
+    if len(scored := labelled[~labelled.slide_id.isin(seen)].merge(predictions[["slide_id", *chances]], on="slide_id")):
         _write_metrics(result.folder, scored.assign(model=classifier.name, seed=0, fold=0, split="test"))
     _write_manifest(result.folder, cohort, bags, set(predictions.slide_id))
 
@@ -131,9 +159,7 @@ def _in_models_spelling(cohort: Cohort, classes: Sequence[str]) -> pd.DataFrame:
 def _supplied(cohort: Cohort, folds: int) -> NewBags:
     from wisemae_ray.workspace.features import read_shape
 
-    files = {
-        name: path for name, path in zip(cohort.slides.slide_id, cohort.slides.path, strict=True) if read_shape(path)[0]
-    }
+    files = {name: path for name, path in cohort.paths.items() if read_shape(path)[0]}
     return NewBags([[files]] * folds)
 
 

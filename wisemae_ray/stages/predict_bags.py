@@ -34,6 +34,11 @@ class NewBags:
 
 def embed_for(classifier: "Classifier", config: Config, sources: Mapping[str, SlideSource], scratch: UPath) -> NewBags:
     """A lone slide is embedded in this process, into `scratch`. Others go through `embed`, into the workspace."""
+    if classifier.in_areas and not config.tiles.include_areas:
+        raise InputError(
+            f"{config.model} was trained on drawn areas only, and would misjudge whole slides. "
+            "Draw the same kind of areas on these slides, and give their folder as --tiles.include_areas."
+        )
     bags = NewBags([])
     made: dict[str, list[Mapping[str, UPath]]] = {}
     for fold in classifier.folds:

@@ -7,7 +7,7 @@ from wisemae_ray.encoders.identity import check_encoder, identify
 from wisemae_ray.errors import InputError
 from wisemae_ray.pretraining.job import check_job
 from wisemae_ray.stages.embed import embed_job
-from wisemae_ray.stages.leakage import check_unseen, supplied_encoder
+from wisemae_ray.stages.leakage import check_supplied
 from wisemae_ray.stages.study import Study
 from wisemae_ray.stages.tiles import tiles_job
 
@@ -21,8 +21,7 @@ def check_studies(studies: Sequence[Study], judged_by: Sequence[str]) -> None:
         if study.pretrains:
             # The real number of tiles is checked once it is known.
             check_job(config.pretrain, config.tiles.size, tiles=2, memory_bytes=None)
-        if spec := supplied_encoder(study):
-            check_unseen(study, dict.fromkeys(study.folds, spec))
+        check_supplied(study)
         if config.encoder and config.encoder not in loadable and _is_untried_name(study, config.encoder):
             check_encoder(config.encoder)
             loadable.add(config.encoder)

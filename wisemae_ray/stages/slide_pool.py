@@ -169,8 +169,7 @@ def _run_pool(
 
 
 def _pixels(source: SlideSource) -> float:
-    # A remote slide's size may be unknown until it is fetched: take it for a large one.
-    return (source.width_px or 0) * (source.height_px or 0) or _PIXELS_IN_A_TASK
+    return source.width_px * source.height_px
 
 
 def _group(sources: Sequence[SlideSource], actors: int) -> Iterator[list[SlideSource]]:

@@ -15,9 +15,9 @@ from wisemae_ray.config.tiles import TileSettings
 from wisemae_ray.errors import InputError, SlideError, StorageError, explained, is_machines_fault, store_fault
 from wisemae_ray.selection.annotations import annotation_digest
 from wisemae_ray.slides.storage import slide_files
-from wisemae_ray.slides.survey import SlideSource, _slide_content
+from wisemae_ray.slides.survey import SlideSource, slide_content
 from wisemae_ray.stages.cluster import unreachable_workspace
-from wisemae_ray.workspace.keys import digest
+from wisemae_ray.workspace.files import delete_file
 from wisemae_ray.workspace.ledger import SlideOutcome, SlideRecord, read_record, write_record
 
 MAX_ATTEMPTS = 3
@@ -42,12 +42,12 @@ class SlideWork(Protocol):
 def fingerprint_of(source: SlideSource, tiles: TileSettings) -> str:
     """Cover the slide and the areas drawn on it."""
     areas = annotation_digest(tiles, source.slide_id)
-    return digest([source.fingerprint, areas]) if areas else source.fingerprint
+    return f"{source.fingerprint}+{areas}" if areas else source.fingerprint
 
 
 def require_unchanged(source: SlideSource, fingerprint: str, tiles: TileSettings) -> None:
     """Days may pass between reading a slide's header and its pixels. What was read must be what is recorded."""
-    if _slide_content(slide_files(source.path)) != source.content or fingerprint_of(source, tiles) != fingerprint:
+    if slide_content(slide_files(source.path)) != source.content or fingerprint_of(source, tiles) != fingerprint:
         raise InputError(
             f"{source.path}, or an area drawn on it, has changed since this command began. "
             "Finished work is kept: run this again."
@@ -107,7 +107,7 @@ class SlideWorker:
         record = read_record(self.folder, source.slide_id)
         if record and record.fingerprint != fingerprint:  # The slide was replaced, and may now give fewer files.
             for name in self.work.outputs(source.slide_id):
-                (self.folder / name).unlink(missing_ok=True)
+                delete_file(self.folder / name)
         if record is None or record.run != self.run:
             record = SlideRecord(slide_id=source.slide_id, fingerprint=fingerprint, status="started", run=self.run)
         elif record.status == "started":  # Ray is retrying a task whose actor died on this slide.

@@ -12,10 +12,10 @@ from upath import UPath
 from wisemae_ray.cohort.assembly import Cohort, load_cohort, patient_of
 from wisemae_ray.cohort.discovery import find_slides
 from wisemae_ray.cohort.overlap import shared_people
-from wisemae_ray.cohort.splits import assign_splits
+from wisemae_ray.cohort.splits import assign_splits, check_trainable
 from wisemae_ray.cohort.tile_folders import load_tile_folder
 from wisemae_ray.config.root import Config
-from wisemae_ray.console import log
+from wisemae_ray.console import log, some
 from wisemae_ray.errors import InputError, explained
 from wisemae_ray.slides.survey import SlideSource, content_of, survey
 from wisemae_ray.workspace.feature_sets import FeatureSet
@@ -89,6 +89,13 @@ class Study:
                 rows = rows[(rows.fold != fold) | rows.slide_id.isin(level.files.keys())]
         return rows.reset_index(drop=True)
 
+    def check_enough_is_left(self) -> None:
+        try:
+            check_trainable(self.labelled_splits())
+        except InputError as error:
+            lost = f"{len(self.failed)} slides failed and {len(self.empty)} are empty, which leaves too few."
+            raise InputError(f"{lost} {error}") from None
+
     def remarks(self) -> dict[str, Any]:
         """Return what a reader of the results must know about them."""
         labelled = set(self.splits.slide_id[self.splits.label.notna()])
@@ -149,7 +156,7 @@ def _open(config: Config, writes: bool) -> Study:
     else:
         raise InputError("No slides are given. Add --slides DIR, or start from --features DIR.")
 
-    paths = dict(zip(cohort.slides.slide_id, cohort.slides.path, strict=True))
+    paths = cohort.paths
     if config.tile_folder or config.features:
         sources, contents = {}, contents_of(paths)
     else:
@@ -161,6 +168,9 @@ def _open(config: Config, writes: bool) -> Study:
         transfer, notes = survey_slides(found.paths, cohort, config, writes), notes + found.notes
     for note in notes:
         log.warning("%s", note)
+    if cohort.classes and writes:  # `inspect` has a table of them.
+        counts = cohort.slides.label.value_counts()
+        log.info("Classes: %s", some([f"{name} ({counts[name]:,})" for name in cohort.classes], 20))
 
     out = as_path(config.out)
     readable = {key: value for key, value in contents.items() if key not in sources or not sources[key].problem}

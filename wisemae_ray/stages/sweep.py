@@ -57,7 +57,7 @@ def run_sweep(config: Config) -> tuple[UPath, list[Study]]:
 def _write_results(folder: UPath, scored: Sequence[Scored], errors: Mapping[str, Exception], seed: int) -> None:
     from wisemae_ray.reporting.sweep_plot import write_sweep_plot
 
-    tables = [(variant, result, read_table(result / "metrics.csv")) for variant, _, result in scored]
+    tables = [(variant, result, _table(study, result, "metrics")) for variant, study, result in scored]
     ranking = _rank(tables)
     place = {(row.variant, row.model): row.Index for row in ranking.itertuples()}
     results = pd.concat(
@@ -76,6 +76,13 @@ def _write_results(folder: UPath, scored: Sequence[Scored], errors: Mapping[str,
         )
     write_sweep_plot(folder / "plot.png", ranking)
     write_table(folder / "results.csv", results.sort_values("place", kind="stable").drop(columns="place"))
+
+
+def _table(study: Study, result: UPath, name: str) -> pd.DataFrame:
+    """A probe and a fine-tuning each have a colour control, and a variant's models need names of their own."""
+    table = read_table(result / f"{name}.csv")
+    clashes = result.parent.name == "finetunes" and "probe" in study.config.sweep.score_by
+    return table.replace({"model": {"colour": "colour (finetune)"}}) if clashes else table
 
 
 def _rank(tables: Sequence[tuple[Variant, UPath, pd.DataFrame]]) -> pd.DataFrame:
@@ -100,7 +107,7 @@ def _against_the_best(scored: Sequence[Scored], ranking: pd.DataFrame, seed: int
     predictions = []
     patients: dict[str, str] = {}
     for variant, study, result in scored:
-        table = read_table(result / "predictions.csv")
+        table = _table(study, result, "predictions")
         tested = table[table.split == "test"]
         predictions.append(tested.assign(model=f"{variant.name} / " + tested.model))
         patients |= zip(study.splits.slide_id, study.splits.patient, strict=True)

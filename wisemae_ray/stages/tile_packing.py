@@ -31,7 +31,7 @@ def pack_tiles(study: Study, fold: int) -> Material:
     rows = rows.assign(
         content=rows.slide_id.map(study.contents), fingerprint=rows.slide_id.map(study.contents), tiles=1
     )
-    paths = dict(zip(study.cohort.slides.slide_id, study.cohort.slides.path, strict=True))
+    paths = study.cohort.paths
     shards: dict[str, UPath] = {}
     lacking = {}
     for _, of_split in rows.groupby("split"):

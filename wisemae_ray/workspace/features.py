@@ -30,6 +30,7 @@ class Features:
     values: np.ndarray  # (tiles, dim), float16 or float32.
     coords: np.ndarray | None = None  # (tiles, 2) int64: top left, level 0.
     size_px: int | None = None  # A tile's side, level 0.
+    origin_px: tuple[int, int] = (0, 0)  # Of the scanned area, from which QuPath counts.
 
 
 @contextmanager
@@ -52,6 +53,7 @@ def write_features(
     slide_mpp: float,
     width_px: int,
     height_px: int,
+    origin_px: tuple[int, int] = (0, 0),
 ) -> None:
     """Write a bag in the type that it has. `coords`, `size_px` and the extent are level-0 pixels."""
     magnification = max(1, round(40 * 2.0 ** round(math.log2(0.25 / slide_mpp))))
@@ -71,6 +73,8 @@ def write_features(
             overlap=0,
             level0_width=width_px,
             level0_height=height_px,
+            bounds_x=origin_px[0],
+            bounds_y=origin_px[1],
         )
 
 
@@ -93,7 +97,9 @@ def read_features(path: UPath) -> Features:
         coords, size_px = _positions(path, file, shape[0])
         values = dataset[()].reshape(shape)
         _require_intact(path, file, values)
-    return Features(values=_checked_values(path, values), coords=coords, size_px=size_px)
+        described = {} if coords is None else file["coords"].attrs
+        origin_px = int(described.get("bounds_x", 0)), int(described.get("bounds_y", 0))
+    return Features(values=_checked_values(path, values), coords=coords, size_px=size_px, origin_px=origin_px)
 
 
 def read_positions(path: UPath) -> tuple[np.ndarray | None, int | None]:

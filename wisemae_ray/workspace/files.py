@@ -5,11 +5,12 @@ import io
 import json
 import os
 import re
+import shutil
 import tempfile
 import uuid
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,12 @@ def atomic_file(path: UPath) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
 
 
+def delete_file(path: UPath) -> None:
+    """On a store, `unlink` would read brackets and stars in a slide's name as a pattern, and delete other files."""
+    with suppress(FileNotFoundError):
+        path.fs.rm_file(path.path)
+
+
 def delete_partial_files(folder: UPath) -> None:
     """Delete what killed writers left below a folder. Nothing may be writing there."""
     if is_local(folder):
@@ -121,8 +128,7 @@ def local_copy(path: UPath) -> Iterator[Path]:
     with _scratch_folder() as scratch:
         copy = scratch / path.name
         with copy.open("wb") as target, path.open("rb") as source:
-            while block := source.read(32 << 20):
-                target.write(block)
+            shutil.copyfileobj(source, target, 32 << 20)
         yield copy
 
 
@@ -200,7 +206,7 @@ def write_table(path: UPath, table: pd.DataFrame) -> None:
     if _content(path) != content or not _matches_checksum(path, content):
         # In this order, a kill leaves the table unchecked and never wrongly accused.
         with writing_to(path):
-            _checksum_file(path).unlink(missing_ok=True)
+            delete_file(_checksum_file(path))
         write_bytes(path, content)
         write_bytes(_checksum_file(path), _table_checksum(content))
 

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from upath import UPath
 
 from wisemae_ray.console import log
-from wisemae_ray.workspace.files import is_local, read_bytes
+from wisemae_ray.workspace.files import delete_file, is_local, read_bytes
 
 LEASE_S = 60.0
 
@@ -57,7 +57,7 @@ def _lease(claims: UPath, announce: Callable[[], None]) -> Iterator[None]:
                 claim()
                 if not _has_rival(own, first_seen):
                     break
-                own.unlink(missing_ok=True)
+                delete_file(own)
             announce()
             time.sleep(random.uniform(0, LEASE_S / 12))
         renewing.start()
@@ -67,7 +67,7 @@ def _lease(claims: UPath, announce: Callable[[], None]) -> Iterator[None]:
         if renewing.is_alive():
             renewing.join()
         with suppress(Exception):  # Then the claim runs out.
-            own.unlink(missing_ok=True)
+            delete_file(own)
 
 
 def _has_rival(own: UPath, first_seen: dict[bytes, float]) -> bool:
@@ -78,7 +78,7 @@ def _has_rival(own: UPath, first_seen: dict[bytes, float]) -> bool:
         if rival != own:
             with suppress(FileNotFoundError):
                 if time.monotonic() - first_seen.setdefault(read_bytes(rival), time.monotonic()) > LEASE_S:
-                    rival.unlink(missing_ok=True)
+                    delete_file(rival)
                 else:
                     found = True
     return found

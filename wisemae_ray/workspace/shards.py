@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +10,7 @@ import pyarrow.parquet as pq
 import simplejpeg
 from upath import UPath
 
-from wisemae_ray.workspace.files import atomic_file, local_copy
+from wisemae_ray.workspace.files import atomic_file
 
 ROWS_PER_GROUP = 32
 _ROWS_PER_WRITE = 8 * ROWS_PER_GROUP
@@ -87,11 +86,3 @@ def write_image_shard(path: UPath, names: Sequence[str], images: Iterable[np.nda
     with write_shard(path, fingerprint="") as shard:
         for name, image in zip(names, images, strict=True):
             shard.add(slide_id=name, x=0, y=0, size=len(image), mpp=math.nan, energy=math.nan, image=encode_tile(image))
-
-
-def read_shard(path: UPath) -> Iterator[dict[str, Any]]:
-    """Yield a shard's rows, with `image` decoded to (height, width, 3) uint8 RGB."""
-    with local_copy(path) as local, pq.ParquetFile(local, page_checksum_verification=True) as file:
-        for group in range(file.num_row_groups):
-            for row in file.read_row_group(group).to_pylist():
-                yield row | {"image": simplejpeg.decode_jpeg(row["image"])}

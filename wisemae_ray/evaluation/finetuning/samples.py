@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Callable
 
-import cv2
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,12 +14,11 @@ from wisemae_ray.encoders.embedding import outcome_of
 from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.colour import bag_histogram
 from wisemae_ray.selection.bags import open_bag
+from wisemae_ray.slides.squares import resized
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.workspace.files import read_json, write_json
 from wisemae_ray.workspace.ledger import SlideOutcome
-from wisemae_ray.workspace.shards import write_shard
-
-JPEG_QUALITY = 95
+from wisemae_ray.workspace.shards import encode_tile, write_shard
 
 
 def sample_slide(
@@ -37,7 +35,7 @@ def sample_slide(
             size_px = bag.geometry.tile_px
             with write_shard(shard, source.fingerprint) as rows:
                 for (x, y), pixels in zip(bag.coords[chosen].tolist(), bag.read(chosen), strict=True):
-                    image = simplejpeg.encode_jpeg(pixels, JPEG_QUALITY)
+                    image = encode_tile(pixels)
                     rows.add(slide_id=source.slide_id, x=x, y=y, size=size_px, mpp=bag.mpp, energy=np.nan, image=image)
             colour = bag_histogram(bag.thumbnail(), bag.coords, size_px, (bag.width_px, bag.height_px))
             write_json(_colour_file(shard), {"histogram": colour.tolist()})
@@ -51,9 +49,7 @@ def read_sample(shard: UPath, side_px: int) -> np.ndarray:
             images = pq.ParquetFile(file, page_checksum_verification=True).read(["image"])["image"].to_pylist()
     except (OSError, KeyError, pa.ArrowException) as error:
         raise InputError(f"{shard} cannot be read ({error}). Delete it, and run again.") from error
-    tiles = [simplejpeg.decode_jpeg(image) for image in images]
-    interpolation = cv2.INTER_AREA if len(tiles[0]) > side_px else cv2.INTER_CUBIC
-    return np.stack([cv2.resize(tile, (side_px, side_px), interpolation=interpolation) for tile in tiles])
+    return resized(np.stack([simplejpeg.decode_jpeg(image) for image in images]), side_px)
 
 
 def read_colour(shard: UPath) -> np.ndarray:
