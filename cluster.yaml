@@ -47,6 +47,10 @@ available_node_types:
       InstanceType: c7i.8xlarge
       IamInstanceProfile: {Name: wisemae-worker} # CHANGE
       InstanceMarketOptions: {MarketType: spot}
+      # Every slide passes through this disk, and gp3 gives only 125 MB/s unless asked for more.
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: &fast {VolumeSize: 300, VolumeType: gp3, Throughput: 1000, Iops: 4000, Encrypted: true}
   h100:
     resources: {CPU: 192, GPU: 8}
     min_workers: 0
@@ -54,6 +58,9 @@ available_node_types:
     node_config:
       <<: *worker
       InstanceType: p5.48xlarge
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: {<<: *fast, VolumeSize: 1000} # It also holds a copy of the cohort's features.
 
 file_mounts:
   /etc/wisemae/auth_token: ~/.ray/auth_token # Made by `ray get-auth-token --generate`.
