@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.figures import Figure, as_markdown, options
 
-BENCHMARKS = ("pretrain", "embed", "tiles", "energy", "loader", "mil")
+BENCHMARKS = ("pretrain", "embed", "tiles", "energy", "loader", "mil", "probe")
 
 
 def _measure(name: str, device: str, quick: bool) -> list[Figure]:

@@ -1,11 +1,13 @@
 import numpy as np
 import pandas as pd
+import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from wisemae_ray.evaluation.probe import probe
+from wisemae_ray.evaluation.regression import along_path
 
 CHANCES = ["prob_a", "prob_b", "prob_c"]
 
@@ -47,3 +49,23 @@ def test_test_rows_change_nothing_that_is_learnt_or_chosen():
     after = probe("probe", dict(zip(rows.slide_id, features, strict=True)), rows, 0)
 
     pd.testing.assert_frame_equal(after[after.split == "val"], before[before.split == "val"])
+
+
+@pytest.mark.parametrize(("rows", "features", "classes"), [(400, 30, 2), (400, 30, 5), (12, 200, 2), (15, 200, 3)])
+def test_every_fit_on_the_path_is_scikit_learns(rows, features, classes):
+    random = np.random.default_rng(rows + classes)
+    labels = np.minimum(np.arange(rows) % (classes + 1), classes - 1)
+    mixing = random.normal(size=(features, features)) / np.arange(1, features + 1)[:, None]
+    known, unknown = random.normal(size=(2, rows, features)) @ mixing + 0.3 * labels[:, None] * mixing[0] + 2
+    known[:, 0] = 0  # As a colour that no training tile has.
+    strengths = [1e-3, 1e-1, 10]
+
+    for strength, found in zip(strengths, along_path(known, labels, unknown, strengths), strict=True):
+        oracle = LogisticRegression(C=strength, solver="newton-cg", tol=1e-10).fit(known, labels)
+        np.testing.assert_allclose(found, oracle.predict_proba(unknown), atol=1e-3)
+
+
+def test_features_that_never_vary_give_the_shares_of_the_classes():
+    (found,) = along_path(np.zeros((4, 3)), np.array([0, 1, 1, 1]), np.ones((1, 3)), [1])
+
+    np.testing.assert_allclose(found, [[0.25, 0.75]], atol=1e-4)

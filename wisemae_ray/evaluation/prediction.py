@@ -34,7 +34,9 @@ def predict_slide(
     assert finest
     bag = bags[finest]
     if bag.coords is not None and bag.size_px:
-        write_geojson(folder / f"{slide_id}.geojson", bag.coords, bag.size_px, {"attention": mean.attention})
+        write_geojson(
+            folder / f"{slide_id}.geojson", bag.coords - bag.origin_px, bag.size_px, {"attention": mean.attention}
+        )
         if has_thumbnail:
             write_heatmap(folder / f"{slide_id}.png", *read_thumbnail(finest), bag.coords, bag.size_px, mean.attention)
     return {

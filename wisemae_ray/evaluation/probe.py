@@ -1,17 +1,15 @@
 """The linear probe: logistic regression on standardised frozen features."""
 
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 from wisemae_ray.evaluation.metrics import prediction_table
+from wisemae_ray.evaluation.regression import along_path
 
 STRENGTHS = np.logspace(-4, 2, 7)  # scikit-learn's C, from the strongest penalty to the weakest.
 PATIENCE = 2  # Weak penalties are by far the slowest to fit, so the search ends after this many that do not help.
@@ -35,25 +33,15 @@ def probe(model: str, vectors: Mapping[str, np.ndarray], rows: pd.DataFrame, see
     is_val = (held_out["split"] == "val").to_numpy()
     truth = held_out["label"][is_val].tolist()
     tried, losses = [], []
-    for probabilities in _along_path(known, train["label"].tolist(), unknown):
-        tried.append(probabilities)
-        losses.append(log_loss(truth, probabilities[is_val], labels=classes))
-        if np.argmin(losses) < len(losses) - PATIENCE:
-            break
+    # On small matrices, NumPy's and SciPy's threads spend far longer waiting for each other than working.
+    with threadpool_limits(1 if known.size < _VALUES_WORTH_THREADS else None):
+        for probabilities in along_path(known, pd.Index(classes).get_indexer(train["label"]), unknown, STRENGTHS):
+            tried.append(probabilities)
+            losses.append(log_loss(truth, probabilities[is_val], labels=classes))
+            if np.argmin(losses) < len(losses) - PATIENCE:
+                break
     return prediction_table(model, seed, held_out, tried[np.argmin(losses)], classes)
 
 
 def _matrix(vectors: Mapping[str, np.ndarray], rows: pd.DataFrame) -> np.ndarray:
-    return np.array([vectors[name] for name in rows["slide_id"]], np.float64)
-
-
-def _along_path(known: np.ndarray, labels: Sequence[str], unknown: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the probabilities at each strength. Each fit starts from the last, and so takes few steps."""
-    # At the default tolerance, a fit with a weak penalty stops far from its optimum.
-    regression = LogisticRegression(tol=1e-6, max_iter=1000, warm_start=True)
-    for strength in STRENGTHS:
-        # On small matrices, NumPy's and SciPy's threads spend far longer waiting for each other than working.
-        with warnings.catch_warnings(), threadpool_limits(1 if known.size < _VALUES_WORTH_THREADS else None):
-            warnings.simplefilter("ignore", ConvergenceWarning)  # Validation judges such a fit like any other.
-            regression.set_params(C=strength).fit(known, labels)
-        yield regression.predict_proba(unknown)
+    return np.array([vectors[name] for name in rows["slide_id"]], np.float32)
