@@ -49,6 +49,7 @@ def main() -> int:
         parser.error("there is no GPU. To try the script itself, add --device cpu --quick")
     started = time.monotonic()
     machine = torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU"
+    machine += " at sizes too small for the figures to mean anything" if arguments.quick else ""
     figures: list[Figure] = []
     endings: list[str] = []
 

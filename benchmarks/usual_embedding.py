@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
+import openslide  # noqa: F401  If a DataLoader's worker were the first to miss it, the error would lose its name.
 import torch
 from torchvision.transforms import functional
 

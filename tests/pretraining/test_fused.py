@@ -21,11 +21,15 @@ from wisemae_ray.pretraining.loop import pretrain
 from wisemae_ray.pretraining.objectives import build_objective
 from wisemae_ray.pretraining.team import Team
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 GPU = torch.device("cuda", 0)
 
 
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
+    reason="this Triton's interpreter needs an older NumPy",
+)
 def test_the_kernels_equal_the_plain_layers_in_tritons_interpreter():
     printed = subprocess.check_output(
         [sys.executable, "-m", "tests.pretraining.fused_check"],

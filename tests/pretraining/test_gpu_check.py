@@ -13,7 +13,7 @@ import sys
 from importlib.machinery import PathFinder
 
 find_spec = PathFinder.find_spec
-PathFinder.find_spec = lambda name, *rest: None if name in {hidden} else find_spec(name, *rest)
+PathFinder.find_spec = staticmethod(lambda name, *rest: None if name in {hidden} else find_spec(name, *rest))
 """
 
 
@@ -22,7 +22,10 @@ PathFinder.find_spec = lambda name, *rest: None if name in {hidden} else find_sp
     ("hidden", "skipped"),
     [
         (["ray"], {}),
-        (["ray", "cucim", "cupy", "openslide", "transformers", "triton"], {"pretrain": "transformers"}),
+        (
+            ["ray", "cucim", "cupy", "openslide", "transformers", "triton"],
+            {"pretrain": "transformers", "embed": "openslide", "tiles": "openslide"},
+        ),
     ],
 )
 def test_the_gpu_check_needs_no_ray_and_names_what_it_skips(tmp_path, hidden, skipped):
@@ -32,9 +35,9 @@ def test_the_gpu_check_needs_no_ray_and_names_what_it_skips(tmp_path, hidden, sk
     done = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True)
 
     written = (tmp_path / "figures.md").read_text()
-    print(written)
     assert done.returncode == 0, written
     endings = dict(re.findall(r"^(\w+): (.+)", written, re.MULTILINE))
     assert list(endings) == list(GPU_BENCHMARKS)
-    assert dict(re.findall(r"^(\w+): skipped, as (\w+)", written, re.MULTILINE)) == skipped
-    assert "tiles/s" in written
+    # On a CPU, and only there, `mil` also times Ray Tune.
+    assert dict(re.findall(r"^(\w+): skipped, as (\w+)", written, re.MULTILINE)) == skipped | {"mil": "ray"}
+    assert "tests/pretraining/test_fused.py: " in written and "regions/s" in written

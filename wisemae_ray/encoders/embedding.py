@@ -49,6 +49,7 @@ def embed_slide(
             slide_mpp=bag.mpp,
             width_px=bag.width_px,
             height_px=bag.height_px,
+            origin_px=bag.origin_px,
         )
     return outcome_of(bag, len(features))
 
