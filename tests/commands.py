@@ -1,5 +1,6 @@
 """Run `wisemae` as a user does, in a process of its own."""
 
+import json
 import os
 import subprocess
 import sys
@@ -61,3 +62,14 @@ def flags(settings):
 
 def stamps(folder, pattern="**/*"):
     return {path: path.stat().st_mtime_ns for path in Path(folder).glob(pattern) if path.is_file()}
+
+
+def finished_work(out):
+    """The stamps of all files that must never be made again."""
+    kept = {}
+    for path in out.glob("*/*/ledger/*.json"):
+        files = json.loads(path.read_text())["files"]
+        kept |= {file: file.stat().st_mtime_ns for file in (path.parents[1] / name for name in files)}
+    for pattern in ("encoders/*/model/*.json", "mil/*/trials/**/*.json", "finetunes/*/runs/*/predictions.csv"):
+        kept |= stamps(out, pattern)
+    return kept | stamps(out, "exports/*/pt_files/*.pt")

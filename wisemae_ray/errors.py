@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 
 _STORE_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "gcsfs", "google")
 _REFUSALS = (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError)
@@ -29,9 +30,7 @@ def disk_fault(error: BaseException) -> int | None:
 
 def store_fault(error: BaseException) -> BaseException | None:
     """Return the failure of an object store that lies behind an error. A refusal or a missing file is none."""
-    causes = list(_with_causes(error))
-    if any(map(_is_refusal, causes)):
-        return None
+    causes = takewhile(lambda cause: not _is_refusal(cause), _with_causes(error))
     return next((cause for cause in causes if type(cause).__module__.startswith(_STORE_CLIENTS)), None)
 
 
@@ -81,4 +80,4 @@ def _is_refusal(error: BaseException) -> bool:
 def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        error = error.__cause__
+        error = error.__cause__ or error.__context__

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import wisemae_ray
-from tests.commands import BRIEF, BRIEF_FINETUNE
+from tests.commands import BRIEF_FINETUNE
 from wisemae_ray import InputError
 
 
@@ -16,7 +16,7 @@ def cut(content):
 def flip(content):
     """In text, change a digit, which leaves it well formed."""
     digits = [at for at, byte in enumerate(content) if chr(byte) in "0123456789"] if content.isascii() else []
-    at = digits[len(digits) // 2] if digits else len(content) * 2 // 3
+    at = digits[len(digits) // 3] if digits else len(content) * 2 // 3
     return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
 
 
@@ -37,7 +37,6 @@ def predict(finished):
 
 COMMANDS = {
     "mil": lambda finished: wisemae_ray.mil(finished.config),
-    "probe": lambda finished: wisemae_ray.probe(finished.config),
     "clam": lambda finished: wisemae_ray.export(out=finished.out, to="clam"),
     "qupath": lambda finished: wisemae_ray.export(out=finished.out, to="qupath"),
     "predict": predict,
@@ -57,7 +56,6 @@ COMMANDS = {
         ("encoders/*/slides.csv", "mil"),
         ("encoders/*/lineage.json", "mil"),
         ("mil/*/metrics.csv", "mil"),
-        ("features/*/*.h5", "probe"),
         ("features/*/*.h5", "clam"),
         ("features/*/*.h5", "predict"),
         ("features/*/manifest.csv", "clam"),
@@ -81,10 +79,11 @@ def test_a_damaged_file_is_named_and_never_used(finished, no_ray, pattern, comma
 @DAMAGES
 def test_bookkeeping_mends_itself(finished, no_ray, damage):
     wisemae_ray.run(finished.config)
-    patterns = ("cohort.csv", "latest.json", "headers.json", "*/*/manifest.csv")
+    patterns = ("cohort.csv", "latest.json", "*/*/manifest.csv")
     harmed = dict(harm(finished, pattern, damage) for pattern in patterns)
     for kind in ("tiles", "encoders", "features"):
         harm(finished, f"{kind}/*/settings.json", damage)
+    harm(finished, "headers.json", damage)
 
     assert wisemae_ray.run(finished.config) == finished.mil
 
@@ -110,7 +109,8 @@ def test_a_damaged_record_or_encoder_is_made_again(finished, damage):
     ("pattern", "command", "settings"),
     [
         ("tiles/*/shards/*", "pretrain", {"pretrain.max_steps": 20}),
-        ("features/*/*.h5", "mil", BRIEF | {"pretrain.max_steps": 100}),
+        ("features/*/*.h5", "mil", {"mil.epochs": 2, "mil.seeds": 1}),
+        ("features/*/*.h5", "probe", {}),
         ("samples/*/*.parquet", "finetune", BRIEF_FINETUNE),
     ],
 )

@@ -3,12 +3,13 @@
 import re
 import shutil
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
 import wisemae_ray
-from tests.commands import BRIEF_FINETUNE, DEMO_SETTINGS, flags, stamps, wisemae
+from tests.commands import BRIEF_FINETUNE, DEMO_SETTINGS, Wisemae, finished_work, flags, stamps, wisemae
+from tests.servers import wait_until
 from wisemae_ray.api import execute
 from wisemae_ray.cli import main
 from wisemae_ray.errors import StorageError
@@ -71,12 +72,12 @@ def test_a_full_disk_is_named_and_with_room_again_the_command_ends_well(
 
     with pytest.raises(StorageError, match=rf"No space left on device: '{re.escape(str(out))}/.*Free some space"):
         execute(command, finished.config, settings)
-    kept = stamps(out, "tiles/*/shards/*") | stamps(out, "features/*/*.h5") | stamps(out, "mil/*/trials/**/*.json")
+    kept = finished_work(out)
     (small_disk / "ballast").unlink()
     outcome = execute(command, finished.config, settings)
 
     assert not outcome.failed_slides and not outcome.failed_variants
-    assert len(kept.items() - stamps(out).items()) <= 2  # Each worker may have had no room for a slide's record.
+    assert kept.items() <= stamps(out).items()
     assert not list(out.rglob("*.partial"))
     assert "Traceback" not in capfd.readouterr().err
     if command in ("tiles", "pretrain", "embed", "mil"):
@@ -94,17 +95,30 @@ def test_clean_frees_a_disk_that_has_no_byte_left(finished, small_disk):
     assert shutil.disk_usage(small_disk).free > 1e6
 
 
-@pytest.mark.parametrize("free_kb", [0, 40, 1000])
-def test_a_full_temporary_folder_is_named(drawn, small_disk, tmp_path, free_kb):
-    # Ray's sockets need a short path.
-    short = tmp_path.parents[1] / "t"
-    short.unlink(missing_ok=True)
-    short.symlink_to(small_disk)
+@pytest.mark.parametrize("free_kb", [0, 1000])
+def test_a_full_temporary_folder_is_named_before_ray_starts(drawn, small_disk, tmp_path, free_kb):
     fill(small_disk, free_kb)
 
-    run = wisemae("tiles", *flags(drawn | {"out": tmp_path / "runs"}), environment={"TMPDIR": str(short)})
+    run = wisemae("tiles", *flags(drawn | {"out": tmp_path / "runs"}), environment={"TMPDIR": str(small_disk)})
 
-    assert "Traceback" not in run.err
+    assert (run.returncode, "Starting Ray" in run.err) == (1, False)
+    assert f"error: The temporary folder {small_disk} has" in run.err
+
+
+def test_a_temporary_folder_that_fills_up_meanwhile_ends_well_or_is_named(finished, small_disk, tmp_path):
+    short = tmp_path.parents[1] / "t"  # Ray's sockets need a short path.
+    short.unlink(missing_ok=True)
+    short.symlink_to(small_disk)
+    min(finished.out.glob("features/*/*.h5")).unlink()
+    shutil.rmtree(finished.mil)
+    run = Wisemae("mil", *finished.arguments, environment={"TMPDIR": str(short), "RAY_TMPDIR": str(short)})
+    wait_until(lambda: len(list(finished.out.glob("features/*/*.h5"))) == 20, 300, "the features")
+    with suppress(OSError):
+        (small_disk / "ballast").write_bytes(bytes(shutil.disk_usage(small_disk).total))
+
+    run.finish(300)
+
+    assert "Traceback" not in run.err, run.err
     assert run.returncode == 0 or (run.returncode == 1 and "TMPDIR" in run.err), run.err
 
 

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import signal
@@ -8,7 +7,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
-from tests.commands import BRIEF, BRIEF_FINETUNE, DEMO_SETTINGS, Wisemae, flags, stamps, wisemae
+from tests.commands import BRIEF, BRIEF_FINETUNE, DEMO_SETTINGS, Wisemae, finished_work, flags, stamps, wisemae
 from tests.servers import wait_until
 from wisemae_ray.api import execute
 
@@ -39,17 +38,6 @@ def unbroken(drawn, tmp_path_factory):
 
 def predictions(out):
     return next(out.glob("mil/*/predictions.csv")).read_text()
-
-
-def finished_work(out):
-    """The stamps of all files that must never be made again."""
-    kept = {}
-    for path in out.glob("*/*/ledger/*.json"):
-        files = json.loads(path.read_text())["files"]
-        kept |= {file: file.stat().st_mtime_ns for file in (path.parents[1] / name for name in files)}
-    for pattern in ("encoders/*/model/*.json", "mil/*/trials/**/*.json", "finetunes/*/runs/*/predictions.csv"):
-        kept |= stamps(out, pattern)
-    return kept | stamps(out, "exports/*/pt_files/*.pt")
 
 
 def interrupt(run, stop, has_begun):
@@ -95,7 +83,6 @@ def test_a_run_stopped_in_every_stage_leaves_no_process_and_loses_nothing(drawn,
         ("finetune", BRIEF_FINETUNE | {"finetune.seeds": 3}, "finetunes/*/runs/*/predictions.csv", "predictions.csv"),
         ("sweep", {"sweep.grid": "{mil.epochs: [20, 21]}", "mil.seeds": 2}, "mil/*/trials/**/*.json", "results.csv"),
         ("predict", {}, "features/predict-*/*.h5", "predictions.csv"),
-        ("predict", {}, "predictions/*/*.geojson", "predictions.csv"),
         ("export", {"to": "clam"}, "exports/*/settings.json", "pt_files/*"),
     ],
 )

@@ -21,7 +21,7 @@ def proxy(s3_server):
 def bucket(s3_bucket, finished):
     """Holds the demo's slides."""
     folder = as_path(s3_bucket)
-    folder.fs.put(str(finished.slides), f"{folder.path}/slides", recursive=True)
+    folder.fs.put(str(finished.slides), (folder / "slides").path, recursive=True)
     return folder
 
 
@@ -57,10 +57,10 @@ def test_errors_that_pass_change_nothing(finished, bucket, proxy):
 @pytest.mark.parametrize(
     ("command", "done", "method", "part", "made"),
     [
-        ("tiles", [], "GET", "/slides/", "tiles/*/shards/*"),
+        ("tiles", ["tiles"], "GET", "/slides/", "tiles/*/shards/*"),
+        ("probe", ["splits", "tiles", "encoders", "features"], "GET", ".h5", "features/*/*.h5"),
         ("tiles", [], "PUT", "/shards/", "tiles/*/shards/*"),
         ("pretrain", ["splits", "tiles"], "GET", "/shards/", "encoders/*/model/*"),
-        ("mil", ["splits", "tiles", "encoders", "features"], "GET", ".h5", "mil/*/predictions.csv"),
         ("mil", ["splits", "tiles", "encoders", "features"], "PUT", "/trials/", "mil/*/predictions.csv"),
     ],
 )

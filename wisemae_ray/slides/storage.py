@@ -46,7 +46,7 @@ def slide_files(path: UPath) -> SlideFiles:
         if not infos:
             raise SlideError(f"{path}: the folder is empty. Copy the slide again.")
         main = max(infos, key=lambda file: (file.suffix.lower() == ".dcm", infos[file]["size"]))
-    elif path.suffix.lower() == ".mrxs" and path.with_suffix("").is_dir():
+    elif path.suffix.lower() == ".mrxs" and path.with_suffix("").exists():  # `is_dir` hides a store's errors.
         infos |= _files_in(path.with_suffix(""))
     elif path.suffix.lower() in (".vms", ".vmu"):
         infos |= _files_in(path.parent, prefix=path.stem)

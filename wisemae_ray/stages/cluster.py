@@ -2,7 +2,9 @@
 
 import logging
 import os
+import shutil
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +17,7 @@ from upath import UPath
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log
-from wisemae_ray.errors import InputError
+from wisemae_ray.errors import InputError, StorageError
 from wisemae_ray.stages.embedded import start_embedded
 from wisemae_ray.workspace.files import as_path, write_bytes
 
@@ -29,6 +31,7 @@ _QUIET_AND_PROMPT = {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "30",
 }
 _WAITING_MESSAGE_EVERY_S = 60
+_LEAST_TEMPORARY_MB = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +137,7 @@ def disconnect() -> None:
 def _start() -> None:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return
+    _check_temporary_space()
     environment = {name: os.environ.setdefault(name, value) for name, value in _QUIET_AND_PROMPT.items()}
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     _connection.embedded, _connection.ours, _connection.checked_workspace = not uses_cluster(), True, None
@@ -151,6 +155,17 @@ def _start() -> None:
 
     # Ray prints each worker's death to stdout, whatever the options say. Our own messages name the cause.
     worker._worker_logs_enabled = False
+
+
+def _check_temporary_space() -> None:
+    """Without room for its logs, Ray hangs or dies without a word."""
+    # Python passes over a full TMPDIR, and Ray does not.
+    for folder in (tempfile.gettempdir(), os.environ.get("TMPDIR", ""), os.environ.get("RAY_TMPDIR", "")):
+        if os.path.isdir(folder) and shutil.disk_usage(folder).free < _LEAST_TEMPORARY_MB * 1e6:
+            raise StorageError(
+                f"The temporary folder {folder} has under {_LEAST_TEMPORARY_MB} MB free. "
+                "Free some space, or point TMPDIR to a larger disk."
+            )
 
 
 @contextmanager
