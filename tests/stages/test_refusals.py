@@ -46,7 +46,7 @@ def test_days_of_cpu_work_stop_at_once_with_the_ways_out(refusal):
     if has_local_gpu():
         pytest.skip("needs a machine without a GPU")
 
-    assert "configs/cpu.yaml" in refusal("--pretrain.epochs", 100_000)
+    assert "--config cpu" in refusal("--pretrain.epochs", 100_000)
     assert "finds no NVIDIA GPU" in refusal("--device", "cuda")
 
 
