@@ -80,10 +80,10 @@ def train_all(config: Config, pretrainings: Sequence[Pretraining]) -> dict[str, 
         while running := [thread for thread in threads if thread.is_alive()]:
             running[0].join(_POLL_S)
             for key, pretraining in list(begun.items()):
-                if states[key]["step"] < pretraining.steps and (state := _state(pretraining))["step"]:
+                has_ended = states[key] != earlier[key] and states[key]["step"] == pretraining.steps
+                if not has_ended and (state := _state(pretraining))["step"] and state != earlier[key]:
                     states[key] = state
-                    if state != earlier[key]:
-                        _pass_on(state["warnings"], warned)
+                    _pass_on(state["warnings"], warned)
             step = sum(state["step"] for state in states.values())
             advance(step - shown, _describe(*states.values()) if len(states) == 1 else f"{len(states)} encoders")
             shown = step
