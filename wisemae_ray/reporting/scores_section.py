@@ -105,6 +105,8 @@ def score_blocks(entry: Entry) -> list[Block]:
         Row(_confusions(entry, models[1:])),
     ]
     if (history := entry.table("history.csv")) is not None and "val_loss" in history:
+        if entry.kind == "finetunes":
+            history = history.assign(model="finetune")
         more.append(
             Picture(data_uri(classifier_curves(history), "svg+xml"), "Training", "A line for each seed and fold.")
         )

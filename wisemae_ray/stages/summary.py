@@ -31,7 +31,8 @@ def record_latest(studies: Sequence[Study], results: Sequence[UPath]) -> None:
     write_table(first.out / "cohort.csv", cohort_table(first))
     folders = list(results)
     for study in studies:
-        folders += [as_path(spec) for spec in study.encoders.values() if study.pretrains]
+        encoders = [as_path(spec) for spec in study.encoders.values()]
+        folders += [folder for folder in encoders if folder.parent == study.out / "encoders"]
         folders += [study.out / "features" / level.key for levels in study.features.values() for level in levels]
         folders += [tiles_result(study.config).folder] if study.pretrains else []
     latest: dict[str, list[str]] = {}
