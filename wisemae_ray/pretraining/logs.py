@@ -22,7 +22,7 @@ from upath import UPath
 
 from wisemae_ray.console import log
 from wisemae_ray.pretraining.history import COLUMNS, History, pace
-from wisemae_ray.workspace.files import atomic_file, is_local, write_bytes, write_json, write_table
+from wisemae_ray.workspace.files import atomic_file, is_local, write_bytes, write_json, write_table, writing_to
 
 _PROGRESS_EVERY_S = 1.0
 _TABLES_EVERY_S = 3.0
@@ -66,13 +66,14 @@ class Logs:
         if not is_local(self._folder):
             self._events = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="wisemae-")))
         # Steps after the checkpoint are taken again, so TensorBoard should forget them.
-        self._board = self._resources.enter_context(SummaryWriter(self._events, purge_step=self._charted + 1))
+        with writing_to(self._events):
+            self._board = self._resources.enter_context(SummaryWriter(self._events, purge_step=self._charted + 1))
         self._keeping = self._resources.enter_context(ThreadPoolExecutor(1, "logs")).submit(self._keep_current)
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self._stopping.set()
-        with self._resources:
+        with writing_to(self._events), self._resources:
             self._keeping.result()
             self._write_progress()
             self._write_tables()
