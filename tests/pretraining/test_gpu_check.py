@@ -13,7 +13,7 @@ import sys
 from importlib.machinery import PathFinder
 
 find_spec = PathFinder.find_spec
-PathFinder.find_spec = staticmethod(lambda name, *rest: None if name in {hidden} else find_spec(name, *rest))
+PathFinder.find_spec = classmethod(lambda _, name, *rest: None if name in {hidden} else find_spec(name, *rest))
 """
 
 
