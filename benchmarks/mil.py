@@ -5,6 +5,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import h5py
@@ -32,7 +33,7 @@ def measure(device: str, quick: bool) -> list[Figure]:
     """Train on generated bags of 10,000 x 768, in which a twentieth of the tiles carry the class."""
     with tempfile.TemporaryDirectory(prefix="wisemae-") as folder:
         found = _training(Path(folder), device, quick)
-        return found if device == "cuda" else [*found, _trial_cost(folder, quick)]
+        return [*found, _trial_cost(folder, quick)] if device == "cpu" and find_spec("ray") else found
 
 
 def _training(folder: Path, device: str, quick: bool) -> list[Figure]:

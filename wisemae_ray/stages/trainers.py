@@ -14,6 +14,7 @@ import ray.train
 import torch
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, progress
@@ -152,7 +153,7 @@ def _fit(config: Config, pretraining: Pretraining, hardware: Hardware, at_once: 
     resources = {"CPU": threads, "GPU": int(on_gpu)}
     # The job keeps its own checkpoints in the workspace, so Ray Train's folder is scratch.
     with tempfile.TemporaryDirectory(prefix="wisemae-train-") as scratch:
-        trainer = TorchTrainer(
+        trainer = (_EmbeddedTrainer if hardware.embedded else TorchTrainer)(
             _worker,
             train_loop_config={"job": job, "threads": threads, "on_gpu": on_gpu},
             scaling_config=ray.train.ScalingConfig(num_workers=size, use_gpu=on_gpu, resources_per_worker=resources),
@@ -181,6 +182,14 @@ def _worker(arguments: dict[str, Any]) -> None:
     device = ray.train.torch.get_device() if arguments["on_gpu"] else torch.device("cpu")
     with storage_errors():
         pretrain(arguments["job"], device, arguments["threads"])
+
+
+class _EmbeddedTrainer(TorchTrainer):
+    """Leaves out a cleaner that needs the dashboard. Looking for one, it holds up the end of a run by 12 s."""
+
+    def _create_default_callbacks(self) -> list[Any]:
+        callbacks = super()._create_default_callbacks()
+        return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
 
 
 @dataclass
