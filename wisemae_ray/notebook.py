@@ -62,9 +62,10 @@ def torch_dataset(
     It holds every slide, test patients' too, unless `slide_ids` names some.
     """
     from wisemae_ray.pretraining.tile_dataset import TileDataset
-    from wisemae_ray.stages.tiles import finished_shards
+    from wisemae_ray.workspace.files import as_path
+    from wisemae_ray.workspace.tile_sets import finished_shards
 
-    return TileDataset(finished_shards(tiles, slide_ids), transform)
+    return TileDataset(finished_shards(as_path(tiles), slide_ids), transform)
 
 
 def ray_dataset(tiles: Location, slide_ids: Iterable[str] | None = None) -> ray.data.Dataset:
@@ -72,9 +73,10 @@ def ray_dataset(tiles: Location, slide_ids: Iterable[str] | None = None) -> ray.
 
     It holds every slide, test patients' too, unless `slide_ids` names some.
     """
-    from wisemae_ray.stages.tiles import shards_as_ray_dataset
+    from wisemae_ray.stages.shard_dataset import shards_as_ray_dataset
+    from wisemae_ray.workspace.files import as_path
 
-    return shards_as_ray_dataset(tiles, slide_ids)
+    return shards_as_ray_dataset(as_path(tiles), slide_ids)
 
 
 def _source(slide: Location, config: Config) -> SlideSource:

@@ -13,8 +13,9 @@ from wisemae_ray.encoders.backbone import load_backbone
 from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.finetuning import loop
 from wisemae_ray.evaluation.finetuning.batches import Batches, mix
-from wisemae_ray.evaluation.finetuning.model import TileClassifier, rate_share
+from wisemae_ray.evaluation.finetuning.model import TileClassifier
 from wisemae_ray.evaluation.finetuning.store import store_tiles
+from wisemae_ray.pretraining.schedule import rate_share
 from wisemae_ray.workspace.files import as_path
 
 SHORT = FinetuneSettings(epochs=4, batch_size=16, lr=0.05, bag_size=2)
@@ -101,7 +102,7 @@ def test_a_damaged_checkpoint_starts_the_run_again(tmp_path):
 
 
 def test_a_loss_that_is_no_number_stops_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "rate_share", lambda step, steps: 1e30)
+    monkeypatch.setattr(loop, "rate_share", lambda *_: 1e30)
 
     with pytest.raises(InputError, match=r"diverged.*finetune\.lr"):
         list(start(tmp_path, *striped_slides()))
@@ -146,4 +147,4 @@ def test_rates_fall_layer_by_layer_from_the_head(tmp_path):
     assert [groups[layer.weight]["lr_scale"] for layer in layers] == [0.125, 0.25, 0.5, 1, 1]
     assert [groups[layer.weight]["weight_decay"] for layer in layers] == [0.05, 0.05, 0.05, 0, 0.05]
     assert set(groups) == set(model.parameters())
-    assert [rate_share(step, 40) for step in (0, 1, 2, 21)] == pytest.approx([0.5, 1, 1, 0.5])
+    assert [rate_share(step, 40, 2) for step in (0, 1, 2, 21)] == pytest.approx([0.5, 1, 1, 0.5])

@@ -38,6 +38,5 @@ def test_the_gpu_check_needs_no_ray_and_names_what_it_skips(tmp_path, hidden, sk
     assert done.returncode == 0, written
     endings = dict(re.findall(r"^(\w+): (.+)", written, re.MULTILINE))
     assert list(endings) == list(GPU_BENCHMARKS)
-    # On a CPU, and only there, `mil` also times Ray Tune.
-    assert dict(re.findall(r"^(\w+): skipped, as (\w+)", written, re.MULTILINE)) == skipped | {"mil": "ray"}
+    assert dict(re.findall(r"^(\w+): skipped, as (\w+)", written, re.MULTILINE)) == skipped
     assert "tests/pretraining/test_fused.py: " in written and "regions/s" in written

@@ -9,9 +9,12 @@ import torch
 
 from tests.reporting.workspaces import COORDS, SIZE, VALUES
 from wisemae_ray.config.root import Config
+from wisemae_ray.config.split import SplitSettings
 from wisemae_ray.errors import InputError
 from wisemae_ray.stages.export import export_study, export_workspace
+from wisemae_ray.stages.leakage import check_supplied
 from wisemae_ray.stages.study import open_studies
+from wisemae_ray.workspace.files import write_table
 
 
 def read(path):
@@ -34,6 +37,17 @@ def test_clam_gets_its_labels_splits_and_float32_bags(out, classified):
         np.testing.assert_array_equal(patches["coords"], COORDS)
         assert (patches["coords"].attrs["patch_size"], patches["coords"].attrs["patch_level"]) == (SIZE, 0)
         np.testing.assert_array_equal(bags["features"], bag.numpy(), strict=True)
+
+
+def test_exported_bags_still_name_what_their_encoder_saw(out, tmp_path):
+    seen = pd.DataFrame({"slide_id": ["0008"], "patient": ["P8"], "content": [""]})
+    write_table(next((out / "features").iterdir()) / "trained_on.csv", seen)
+    folder = export_workspace(Config(out=str(out), to="clam"))
+    split = SplitSettings(file=str(folder / "splits/splits_0.csv"))
+    config = Config(features=str(folder), labels=str(folder / "labels.csv"), split=split, out=str(tmp_path / "new"))
+
+    with pytest.raises(InputError, match="pretrained on 1 of the test patients"):
+        check_supplied(*open_studies([config]))
 
 
 def test_a_corrected_label_rewrites_no_bag(out, tmp_path):

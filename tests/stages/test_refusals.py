@@ -1,8 +1,10 @@
 """Mistakes exit 2 before Ray starts."""
 
+from pathlib import Path
+
 import pytest
 
-from tests.commands import flags
+from tests.commands import flags, wisemae
 from wisemae_ray.cli import main
 from wisemae_ray.stages.cluster import has_local_gpu
 
@@ -78,3 +80,12 @@ def test_a_mistake_in_the_last_variant_stops_a_sweep_at_its_start(refusal, drawn
 
     for command in ("sweep", "inspect"):
         assert words in refusal("--sweep.variants", variants, command=command)
+
+
+def test_ray_starts_under_a_temporary_folder_too_long_for_its_sockets(drawn, tmp_path):
+    (scratch := tmp_path / ("scratch" * 10)).mkdir()
+    slide = min(Path(drawn["slides"]).glob("*.tif"))
+
+    run = wisemae("tiles", "--slides", slide, "--out", tmp_path / "runs", environment={"TMPDIR": str(scratch)})
+
+    assert (run.result / "shards" / f"{slide.stem}.parquet").exists()

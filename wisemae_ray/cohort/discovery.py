@@ -12,7 +12,7 @@ from upath import UPath
 from wisemae_ray.cohort.records import counted
 from wisemae_ray.console import some
 from wisemae_ray.errors import InputError
-from wisemae_ray.workspace.files import as_path, is_local
+from wisemae_ray.workspace.files import as_path, is_folder, is_local
 
 TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"})
 SLIDE_SUFFIXES = TIFF_SUFFIXES | {".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi"}
@@ -42,9 +42,9 @@ def find_slides(specs: str | Sequence[str]) -> Found:
     unsupported, masks, unfinished = [], [], []
     for spec in listed(specs):
         for root in expand(spec):
-            is_folder = root.is_dir()
-            folder, names = (root, files_below(root)) if is_folder else (root.parent, [root.name])
-            named = not is_folder and root == as_path(spec)
+            is_searched = is_folder(root)
+            folder, names = (root, files_below(root)) if is_searched else (root.parent, [root.name])
+            named = not is_searched and root == as_path(spec)
             for name in names:
                 stem, suffix = splitext(basename(name))
                 suffix = suffix.lower()
@@ -80,7 +80,7 @@ def find_slides(specs: str | Sequence[str]) -> Found:
 def find_feature_files(folder: str | UPath) -> dict[str, UPath]:
     """Find a bag for each slide below a folder of ours, CLAM's, TRIDENT's or STAMP's."""
     root = as_path(folder)
-    if not root.is_dir():
+    if not is_folder(root):
         raise InputError(f"{root} is not a folder. Set features to the folder that holds the .h5 or .pt files.")
     files = [(*splitext(basename(name)), name) for name in files_below(root) if not _NOT_BAGS.search(name)]
     # CLAM writes each bag twice, and only its HDF5 file has coordinates.

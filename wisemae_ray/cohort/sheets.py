@@ -11,6 +11,7 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Shee
 from upath import UPath
 
 from wisemae_ray.errors import InputError
+from wisemae_ray.workspace.files import is_folder
 
 MAX_TABLE_BYTES = 256 << 20
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -27,7 +28,7 @@ class Sheet:
 def read_sheets(path: UPath) -> list[Sheet]:
     """Read the one sheet of a text file, or the visible sheets of a workbook."""
     try:
-        if not path.is_file():
+        if not path.exists() or is_folder(path):
             raise InputError(f"{path} is not a file. Name a CSV, TSV or Excel table.")
         if path.stat().st_size > MAX_TABLE_BYTES:
             raise InputError(f"{path} is larger than {MAX_TABLE_BYTES >> 20} MB. Keep only the columns that are used.")

@@ -18,7 +18,7 @@ from wisemae_ray.cohort.records import Cohort, counted
 from wisemae_ray.cohort.splits import MIN_PATIENTS_PER_CLASS
 from wisemae_ray.console import some
 from wisemae_ray.errors import InputError
-from wisemae_ray.workspace.files import as_path
+from wisemae_ray.workspace.files import as_path, is_folder
 
 _TABLES = ("labels.csv", "labels.tsv", "labels.xlsx")
 
@@ -40,7 +40,7 @@ def load_tile_folder(folder: str | UPath, test_folder: str | UPath | None = None
 
 
 def _read_folder(root: UPath, prefix: str, classes: list[str] | None) -> Cohort:
-    if not root.is_dir():
+    if not is_folder(root):
         raise InputError(f"{root} is not a folder. It should hold a folder of images for each class.")
     names = files_below(root)
     paths = {

@@ -13,6 +13,7 @@ from wisemae_ray.evaluation.comparison import compare
 from wisemae_ray.workspace.files import write_table
 
 SPLIT_COLUMNS = ["slide_id", "patient", "label", "fold", "split"]
+RANKED_BY = ["auc", "accuracy"]  # On validation. Test figures choose nothing.
 
 
 def prediction_table(

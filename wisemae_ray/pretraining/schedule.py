@@ -16,8 +16,11 @@ def total_steps(settings: PretrainSettings, tiles: int) -> int:
 
 
 def learning_rate(settings: PretrainSettings, done: int, steps: int) -> float:
-    """Return the rate of the step after `done` steps: a linear rise, then a cosine. No step has a rate of zero."""
-    warmup = round(settings.warmup * steps)
-    if done < warmup:
-        return settings.lr * (done + 1) / warmup
-    return settings.lr * (1 + math.cos(math.pi * (done - warmup) / (steps - warmup))) / 2
+    return settings.lr * rate_share(done, steps, round(settings.warmup * steps))
+
+
+def rate_share(done: int, steps: int, warmup_steps: int) -> float:
+    """Return the share of the peak rate after `done` steps: a linear rise, then a cosine. It is never zero."""
+    if done < warmup_steps:
+        return (done + 1) / warmup_steps
+    return (1 + math.cos(math.pi * (done - warmup_steps) / (steps - warmup_steps))) / 2

@@ -6,7 +6,7 @@ import pandas as pd
 
 from wisemae_ray.cohort.records import counted
 from wisemae_ray.evaluation.bootstrap import PROBABILITY_PREFIX, classes_of
-from wisemae_ray.evaluation.metrics import lacking_classes
+from wisemae_ray.evaluation.metrics import RANKED_BY, lacking_classes
 from wisemae_ray.reporting.blocks import (
     Alert,
     Block,
@@ -47,10 +47,9 @@ def figures_of(metrics: pd.DataFrame) -> Figures:
 
 
 def ranked_models(metrics: pd.DataFrame) -> list[str]:
-    """Order the models by validation AUC, then accuracy. Test figures choose nothing."""
     validation = metrics[metrics["split"] == "val"].pivot(index="model", columns="metric", values="value")
-    table = validation.reindex(index=metrics["model"].unique(), columns=["auc", "accuracy"])
-    return table.sort_values(["auc", "accuracy"], ascending=False, kind="stable").index.tolist()
+    table = validation.reindex(index=metrics["model"].unique(), columns=RANKED_BY)
+    return table.sort_values(RANKED_BY, ascending=False, kind="stable").index.tolist()
 
 
 def score_blocks(entry: Entry) -> list[Block]:

@@ -12,7 +12,7 @@ from upath import UPath
 from wisemae_ray.config.tiles import TileSettings
 from wisemae_ray.console import log, some
 from wisemae_ray.errors import InputError, SlideError
-from wisemae_ray.workspace.files import as_path
+from wisemae_ray.workspace.files import as_path, is_folder
 
 _SUFFIXES = (".geojson", ".json")
 _REMEDY = "In QuPath, export the annotations as GeoJSON, named after the slide."
@@ -32,7 +32,7 @@ def check_areas(settings: TileSettings, slide_ids: Iterable[str]) -> None:
     for setting, folder in (("include_areas", settings.include_areas), ("exclude_areas", settings.exclude_areas)):
         if folder is None:
             continue
-        if not as_path(folder).is_dir():
+        if not is_folder(as_path(folder)):
             raise InputError(f"tiles.{setting}: {folder} is not a folder. Give a folder of ID.geojson files.")
         files = [file for file in as_path(folder).iterdir() if file.suffix in _SUFFIXES and file.name[0] != "."]
         missing = sorted(wanted - {file.stem for file in files})

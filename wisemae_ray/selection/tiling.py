@@ -17,6 +17,7 @@ from wisemae_ray.workspace.files import write_bytes
 from wisemae_ray.workspace.ledger import SlideOutcome
 from wisemae_ray.workspace.parquet import write_parquet
 from wisemae_ray.workspace.shards import encode_tile, write_shard
+from wisemae_ray.workspace.tile_sets import shard_path
 
 
 def tile_slide(
@@ -34,7 +35,7 @@ def tile_slide(
     Raises:
         SlideError: The slide cannot be read. Nothing has been written.
     """
-    shard = folder / "shards" / f"{source.slide_id}.parquet"
+    shard = shard_path(folder, source.slide_id)
     with open_slide(source, settings.reader, device=device, heartbeat=heartbeat) as slide:
         chosen = select(slide, source, settings, seed=seed, device=device, threads=threads, heartbeat=heartbeat)
         if not len(chosen.tiles):

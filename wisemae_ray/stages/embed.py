@@ -120,17 +120,17 @@ class _Embedding:
     def outputs(self, slide_id: str) -> list[str]:
         return [f"{slide_id}.h5", f"thumbnails/{slide_id}.jpg"]
 
-    def prepare(self, device: str, threads: int) -> None:
-        import torch
-
+    def prepare(self, device: str) -> None:
         from wisemae_ray.encoders.loading import load_encoder
 
-        torch.set_num_threads(threads)
         self.encoder = load_encoder(self.spec, self.seed, device, self.settings)
 
     def __call__(self, source: SlideSource, folder: UPath, threads: int, heartbeat: Callable[[], None]) -> SlideOutcome:
+        import torch
+
         from wisemae_ray.encoders.embedding import embed_slide
 
+        torch.set_num_threads(threads)  # A slide that is much of the work gets more than its worker's share.
         return embed_slide(
             source,
             self.encoder,

@@ -13,18 +13,16 @@ from typing import Any
 from joblib import cpu_count
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_LONGEST_TMPDIR = 35  # Ray adds about 70 bytes for its sockets, whose paths may have 107.
 _PRIVATE = {
     # The name misleads: 0 means one machine only, and puts every port on 127.0.0.1.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DATA_USAGE_DISABLED": "1",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would pack the working folder, slides and all.
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
 }
-
-
-def local_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def start_embedded(worker_environment: dict[str, str], **options: Any) -> None:
@@ -32,11 +30,14 @@ def start_embedded(worker_environment: dict[str, str], **options: Any) -> None:
     # A token for this run alone, so that no file is written to the user's home.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    if len(os.fsencode(os.environ.get("TMPDIR", ""))) > _LONGEST_TMPDIR:
+        os.environ.setdefault("RAY_TMPDIR", "/tmp")
 
     import ray
     from ray._private import ray_constants
 
-    ray_constants.ENABLE_RAY_CLUSTER = False  # In case a notebook imported Ray before the variable was set.
+    # In case a notebook imported Ray before the variables were set.
+    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
 
     # Unless this file is in HOME, Ray asks the clouds' metadata addresses where it runs.
     private_home = tempfile.mkdtemp(prefix="wisemae-home-")

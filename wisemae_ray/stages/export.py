@@ -1,6 +1,6 @@
 """`export`: features, labels and splits for CLAM; selections and energies for QuPath."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 
 import pandas as pd
@@ -11,11 +11,12 @@ from wisemae_ray.console import log, progress, some
 from wisemae_ray.errors import InputError
 from wisemae_ray.reporting.exports import clam_tensor, write_clam_bag, write_clam_tables, write_qupath_regions
 from wisemae_ray.reporting.inventory import Entry, Inventory, take_inventory
+from wisemae_ray.stages.leakage import copy_slides_behind
 from wisemae_ray.stages.pipeline import prepare_features, prepare_tiles
 from wisemae_ray.stages.study import Study
 from wisemae_ray.stages.tiles import tiles_result
 from wisemae_ray.workspace.feature_sets import FeatureSet
-from wisemae_ray.workspace.features import read_shape
+from wisemae_ray.workspace.features import empty_bags
 from wisemae_ray.workspace.files import as_path, file_sizes, read_json, read_table
 from wisemae_ray.workspace.keys import Result, digest
 
@@ -29,7 +30,7 @@ def export_study(study: Study) -> UPath:
         if not study.sources:
             raise InputError("An export for QuPath needs slides. Give --slides, and neither features nor tile_folder.")
         prepare_tiles(study, study.sources, for_pretraining=False)
-        return _to_qupath(study.out, tiles_result(study.config).folder)
+        return _to_qupath(study.out, tiles_result(study.config).folder, study.sources)
     if study.config.tile_folder:
         raise InputError("An export for CLAM needs --slides or --features, not --tile_folder.")
     prepare_features([study])
@@ -84,8 +85,9 @@ def _feature_set(folder: UPath) -> FeatureSet:
     return FeatureSet(key=folder.name, files=files, fingerprints=fingerprints, encoder=None, tiles=None, embed=None)
 
 
-def _to_qupath(out: UPath, tiles: UPath) -> UPath:
-    fingerprints = _fingerprints(tiles)
+def _to_qupath(out: UPath, tiles: UPath, only: Container[str] | None = None) -> UPath:
+    """A result of `tiles` also holds the slides of earlier cohorts."""
+    fingerprints = {name: mark for name, mark in _fingerprints(tiles).items() if only is None or name in only}
     result = Result(
         out, "exports", "qupath", {"version": ALGORITHM_VERSION, "tiles": tiles.name, "slides": digest(fingerprints)}
     )
@@ -108,8 +110,12 @@ def _to_clam(out: UPath, features: Mapping[int, FeatureSet], splits: pd.DataFram
         writers |= {
             clam_tensor(folder, name): partial(write_clam_bag, folder, name, path) for name, path in found.files.items()
         }
+        if found.files:
+            copy_slides_behind(next(iter(found.files.values())).parent, [folder / "h5_files", folder / "pt_files"])
     _write_lacking(result, writers)
-    if empty := _empty_bags(features):
+    # CLAM cannot train on an empty bag. Only files that the user brought can be empty.
+    supplied = next((found.files for found in features.values() if found.key == "supplied"), {})
+    if empty := empty_bags(supplied):
         log.warning("%d slides have no tiles, and are left out of the tables: %s", len(empty), some(empty))
         splits = splits[~splits["slide_id"].isin(empty)]
     write_clam_tables(result.folder, splits)
@@ -118,12 +124,6 @@ def _to_clam(out: UPath, features: Mapping[int, FeatureSet], splits: pd.DataFram
     if by_fold:
         log.info("Each fold has its own encoder: use splits_K.csv only with the features in fold_K.")
     return result.folder
-
-
-def _empty_bags(features: Mapping[int, FeatureSet]) -> list[str]:
-    """CLAM cannot train on these. Only files that the user brought can be empty."""
-    files = {name: path for found in features.values() if found.key == "supplied" for name, path in found.files.items()}
-    return [name for name, path in files.items() if not read_shape(path)[0]]
 
 
 def _write_lacking(result: Result, writers: Mapping[UPath, Callable[[], None]]) -> None:

@@ -1,6 +1,6 @@
 """Refuse an encoder that has seen a study's test patients."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import pandas as pd
 from upath import UPath
@@ -40,6 +40,13 @@ def record_slides_behind(study: Study, spec: str, features: UPath) -> None:
     if trained_on is not None:
         with unless_read_only():
             write_table(features / _TRAINED_ON, trained_on)
+
+
+def copy_slides_behind(features: UPath, copies: Iterable[UPath]) -> None:
+    """Let folders of copied bags be checked as their originals are."""
+    if (features / _TRAINED_ON).exists():
+        for folder in copies:
+            write_table(folder / _TRAINED_ON, read_table(features / _TRAINED_ON))
 
 
 def _slides_behind(study: Study, features: UPath) -> pd.DataFrame | None:

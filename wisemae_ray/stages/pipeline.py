@@ -17,9 +17,10 @@ from wisemae_ray.stages.pretrain import EncoderPlan, Material, check_cost, linea
 from wisemae_ray.stages.slide_pool import process_slides
 from wisemae_ray.stages.study import Study, each
 from wisemae_ray.stages.tile_packing import images_result, pack_tiles
-from wisemae_ray.stages.tiles import shard_path, tiles_job, tiles_result
+from wisemae_ray.stages.tiles import tiles_job, tiles_result
 from wisemae_ray.workspace.feature_sets import FeatureSet
 from wisemae_ray.workspace.ledger import SlideRecord
+from wisemae_ray.workspace.tile_sets import shard_path
 
 
 def prepare_tiles(study: Study, sources: Mapping[str, SlideSource], for_pretraining: bool) -> dict[str, SlideRecord]:

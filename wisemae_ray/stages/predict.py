@@ -157,9 +157,10 @@ def _in_models_spelling(cohort: Cohort, classes: Sequence[str]) -> pd.DataFrame:
 
 
 def _supplied(cohort: Cohort, folds: int) -> NewBags:
-    from wisemae_ray.workspace.features import read_shape
+    from wisemae_ray.workspace.features import empty_bags
 
-    files = {name: path for name, path in cohort.paths.items() if read_shape(path)[0]}
+    empty = set(empty_bags(cohort.paths))
+    files = {name: path for name, path in cohort.paths.items() if name not in empty}
     return NewBags([[files]] * folds)
 
 

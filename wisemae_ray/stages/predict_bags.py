@@ -90,7 +90,7 @@ def _embed_here(job: SlideJob, folder: UPath) -> SlideRecord:
         return record(status="failed", reason=source.problem)
     tiles = job.config.tiles
     fingerprint = fingerprint_of(source, tiles)
-    job.work.prepare(local_device(job.config), cpu_count())
+    job.work.prepare(local_device(job.config))
     try:
         outcome = watched(partial(job.work, source, folder, cpu_count()), tiles.stall_timeout_s)
         require_unchanged(source, fingerprint, tiles)

@@ -50,11 +50,10 @@ def _calls(trial: EncoderTrial) -> list[Call]:
 
 
 def _leave_out_empty_bags(trial: EncoderTrial) -> None:
-    """Other tools write a file for a slide with no tiles."""
-    from wisemae_ray.workspace.features import read_shape
+    from wisemae_ray.workspace.features import empty_bags
 
     files = {name: path for fold in trial.folds.values() for name, path in fold.files.items()}
-    if empty := [name for name, path in files.items() if not read_shape(path)[0]]:
+    if empty := empty_bags(files):
         log.warning("%d slides have no tiles in their feature files, and are left out: %s", len(empty), some(empty))
         for number, fold in trial.folds.items():
             rows = fold.rows[~fold.rows.slide_id.isin(empty)]

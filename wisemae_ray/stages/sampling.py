@@ -46,7 +46,7 @@ class _Sampling:
     def outputs(self, slide_id: str) -> list[str]:
         return [f"{slide_id}.parquet", f"colours/{slide_id}.json"]
 
-    def prepare(self, device: str, threads: int) -> None:
+    def prepare(self, device: str) -> None:
         """Sampling loads nothing."""
 
     def __call__(self, source: SlideSource, folder: UPath, threads: int, heartbeat: Callable[[], None]) -> SlideOutcome:

@@ -140,7 +140,7 @@ def _run_pool(
     all_pixels = sum(map(_pixels, pending))
     rows = []
     for task in _group(pending, min(actors, hardware.cpus)):
-        shares = [math.ceil(hardware.cpus * _pixels(source) / all_pixels) for source in task]
+        shares = [round(hardware.cpus * _pixels(source) / all_pixels) for source in task]
         slides = [
             (source, fingerprints[source.slide_id], min(max(share, cpus), hardware.node_cpus))
             for source, share in zip(task, shares, strict=True)
@@ -149,7 +149,7 @@ def _run_pool(
 
     answers = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
         SlideWorker,
-        fn_constructor_args=(job.work, job.result.folder, uuid.uuid4().hex, hardware.device, cpus, job.config.tiles),
+        fn_constructor_args=(job.work, job.result.folder, uuid.uuid4().hex, hardware.device, job.config.tiles),
         batch_size=None,
         # With two tasks in flight, a slide would wait behind a long one.
         compute=ray.data.ActorPoolStrategy(size=min(actors, len(rows)), max_tasks_in_flight_per_actor=1),

@@ -31,7 +31,7 @@ class SlideWork(Protocol):
     def outputs(self, slide_id: str) -> list[str]:
         """Name the files that a slide may get, within the result's folder."""
 
-    def prepare(self, device: str, threads: int) -> None:
+    def prepare(self, device: str) -> None:
         """Load what all slides need. A failure here ends the stage."""
 
     def __call__(
@@ -55,11 +55,9 @@ def require_unchanged(source: SlideSource, fingerprint: str, tiles: TileSettings
 
 
 class SlideWorker:
-    def __init__(
-        self, work: SlideWork, folder: UPath, run: str, device: str, threads: int, tiles: TileSettings
-    ) -> None:
+    def __init__(self, work: SlideWork, folder: UPath, run: str, device: str, tiles: TileSettings) -> None:
         self.work, self.folder, self.run = work, folder, run
-        self.device, self.threads = device, threads
+        self.device = device
         self.tiles, self.stall_timeout_s = tiles, tiles.stall_timeout_s
         self.is_prepared = False
         self.armed_at = 0.0
@@ -98,7 +96,7 @@ class SlideWorker:
         write_record(self.folder, replace(record, loadings=record.loadings + 1))
         faulthandler.dump_traceback_later(_MOST_LOADING_S, exit=True, file=2)
         try:
-            self.work.prepare(self.device, self.threads)
+            self.work.prepare(self.device)
         finally:
             faulthandler.cancel_dump_traceback_later()
         self.is_prepared = True

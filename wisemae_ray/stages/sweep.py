@@ -9,6 +9,7 @@ from wisemae_ray.config.root import Config
 from wisemae_ray.config.variants import Variant, expand
 from wisemae_ray.console import log
 from wisemae_ray.evaluation.comparison import compare
+from wisemae_ray.evaluation.metrics import RANKED_BY
 from wisemae_ray.stages.judging import judge
 from wisemae_ray.stages.preflight import check_studies
 from wisemae_ray.stages.study import Study, open_studies
@@ -86,19 +87,18 @@ def _table(study: Study, result: UPath, name: str) -> pd.DataFrame:
 
 
 def _rank(tables: Sequence[tuple[Variant, UPath, pd.DataFrame]]) -> pd.DataFrame:
-    """Order by validation AUC, then accuracy. Test figures are shown, and choose nothing."""
     rows = []
     for variant, result, metrics in tables:
         for model, of_model in metrics.groupby("model", sort=False):
             row = {"variant": variant.name, "model": model}
             figures = of_model.set_index(["split", "metric"])
             for split in ("val", "test"):
-                for metric in ("auc", "accuracy"):
+                for metric in RANKED_BY:
                     found = figures.loc[(split, metric)]
                     name = f"{split}_{metric}"
                     row |= {name: found["value"], f"{name}_low": found["low"], f"{name}_high": found["high"]}
             rows.append(row | {"result": f"{result.parent.name}/{result.name}"})
-    ranking = pd.DataFrame(rows).sort_values(["val_auc", "val_accuracy"], ascending=False, kind="stable")
+    ranking = pd.DataFrame(rows).sort_values([f"val_{metric}" for metric in RANKED_BY], ascending=False, kind="stable")
     return ranking.reset_index(drop=True).assign(rank=lambda table: table.index + 1)
 
 

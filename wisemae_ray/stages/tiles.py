@@ -1,19 +1,15 @@
 """`tiles`: score regions, select the best, and cut their tiles into shards."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from upath import UPath
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.config.tiles import TileSettings
-from wisemae_ray.console import some
-from wisemae_ray.errors import InputError
 from wisemae_ray.slides.survey import SlideSource
-from wisemae_ray.stages.cluster import connect
 from wisemae_ray.stages.slide_pool import PoolShape, SlideJob
-from wisemae_ray.workspace.files import as_path, is_local, read_table
+from wisemae_ray.workspace.files import as_path
 from wisemae_ray.workspace.keys import Result, decisive
 from wisemae_ray.workspace.ledger import SlideOutcome
 
@@ -31,31 +27,6 @@ def tiles_result(config: Config) -> Result:
     settings = config.tiles
     name = f"{settings.strategy}-{settings.wavelet}-keep{settings.keep:g}-mpp{settings.mpp:g}"
     return Result(as_path(config.out), "tiles", name, selection_settings(config))
-
-
-def shard_path(folder: UPath, slide_id: str) -> UPath:
-    return folder / "shards" / f"{slide_id}.parquet"
-
-
-def finished_shards(tiles: Any, slide_ids: Iterable[str] | None) -> list[UPath]:
-    """Return the shards that a result's manifest vouches for, in its order."""
-    folder = as_path(tiles)
-    if not (folder / "manifest.csv").exists() or folder.parent.name == "features":
-        raise InputError(f"{folder} is no result of `tiles`. Give the folder OUT/tiles/KEY that it prints.")
-    manifest = read_table(folder / "manifest.csv")
-    wanted = set(manifest.slide_id if slide_ids is None else slide_ids)
-    if unknown := sorted(wanted - set(manifest.slide_id)):
-        raise InputError(f"{folder / 'manifest.csv'} has no slide {some(unknown)}. Check slide_ids.")
-    return [shard_path(folder, name) for name in manifest.slide_id[manifest.status == "ok"] if name in wanted]
-
-
-def shards_as_ray_dataset(tiles: Any, slide_ids: Iterable[str] | None) -> Any:
-    shards = finished_shards(tiles, slide_ids)
-    connect(Config(out=str(as_path(tiles).parent.parent)), wants_gpu=False)
-    import ray.data
-
-    folder = as_path(tiles)
-    return ray.data.read_parquet([shard.path for shard in shards], filesystem=None if is_local(folder) else folder.fs)
 
 
 def tiles_job(config: Config, sources: Mapping[str, SlideSource]) -> SlideJob:
@@ -78,7 +49,7 @@ class _Tiling:
         tables = [f"{folder}/{slide_id}.parquet" for folder in ("regions", "shards")]
         return tables + [f"{folder}/{slide_id}.jpg" for folder in ("thumbnails", "previews")]
 
-    def prepare(self, device: str, threads: int) -> None:
+    def prepare(self, device: str) -> None:
         from wisemae_ray.selection.tiling import tile_slide
 
         self.device, self.tile_slide = device, tile_slide

@@ -87,6 +87,11 @@ def read_shape(path: UPath) -> tuple[int, int]:
         return _bag_shape(path, _find_values(path, file))
 
 
+def empty_bags(files: Mapping[str, UPath]) -> list[str]:
+    """Name the slides whose files have no tiles, as other tools write for a slide without tissue."""
+    return [name for name, path in files.items() if not read_shape(path)[0]]
+
+
 def read_features(path: UPath) -> Features:
     """Read a whole bag. Raises InputError if the file is damaged, or is not a bag of finite numbers."""
     if _is_torch_file(path):

@@ -60,6 +60,11 @@ def is_local(path: UPath | Path) -> bool:
     return isinstance(path, Path) or path.protocol in ("", "file", "local")
 
 
+def is_folder(path: UPath) -> bool:
+    """Unlike `is_dir`, this does not take a failing store for a no."""
+    return path.is_dir() or (not is_local(path) and path.exists() and path.fs.info(path.path)["type"] == "directory")
+
+
 @contextmanager
 def atomic_file(path: UPath) -> Iterator[Path]:
     """Yield a local file to write. It becomes `path` on success, and leaves no trace on failure."""

@@ -17,11 +17,13 @@ from wisemae_ray.encoders.backbone import Backbone
 from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.finetuning.batches import Batch, Batches, mix
 from wisemae_ray.evaluation.finetuning.checkpoint import Progress, copy_weights, restore_checkpoint, save_checkpoint
-from wisemae_ray.evaluation.finetuning.model import TileClassifier, rate_share
+from wisemae_ray.evaluation.finetuning.model import TileClassifier
 from wisemae_ray.evaluation.finetuning.store import TileStore
 from wisemae_ray.evaluation.metrics import prediction_table
 from wisemae_ray.precision import autocast
+from wisemae_ray.pretraining.schedule import rate_share
 
+WARM_UP_SHARE = 0.05
 LABEL_SMOOTHING = 0.1
 CHECKPOINT_EVERY_S = 300.0
 _MOST_LOADERS = 8  # Each holds two batches.
@@ -89,7 +91,7 @@ class _Run:
         )
         saved_at, losses = time.monotonic(), []
         for step, batch in enumerate(loader, start):
-            losses.append(self._step(batch, peak_lr * rate_share(step, steps)))
+            losses.append(self._step(batch, peak_lr * rate_share(step, steps, math.ceil(WARM_UP_SHARE * steps))))
             yield (step + 1) / steps
             if len(losses) < batches.per_epoch:
                 continue

@@ -1,6 +1,5 @@
 """An encoder under a linear head, and its optimiser."""
 
-import math
 from collections import defaultdict
 
 import torch
@@ -13,7 +12,6 @@ from wisemae_ray.encoders.backbone import Backbone
 DROP_PATH = 0.1
 HEAD_STD = 2e-5
 WEIGHT_DECAY = 0.05
-WARM_UP_SHARE = 0.05
 _TOP_LAYER = ("norm.", "fc_norm.", "head.", "fc.", "classifier.")  # timm's names for the last norm and the head.
 
 
@@ -53,11 +51,3 @@ class TileClassifier(nn.Module):
             ],
             fused=True,
         )
-
-
-def rate_share(step: int, steps: int) -> float:
-    """Return the share of the peak learning rate at a step from 0: a linear rise, then half a cosine."""
-    warm_up = math.ceil(WARM_UP_SHARE * steps)
-    if step < warm_up:
-        return (step + 1) / warm_up
-    return (1 + math.cos(math.pi * (step - warm_up) / (steps - warm_up))) / 2
