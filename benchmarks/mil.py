@@ -105,8 +105,8 @@ def _auc(fold: Fold, probabilities: np.ndarray) -> float:
 
 def _trial_cost(out: str, quick: bool) -> Figure:
     """Time trials that only read the clock, one after another."""
-    from wisemae_ray.stages.cluster import connect, disconnect
-    from wisemae_ray.stages.trials import run_trials
+    from wisemae_ray.runtime.cluster import connect, disconnect
+    from wisemae_ray.runtime.trials import run_trials
 
     config = Config(out=out, device="cpu", workers=1)
     connect(config)

@@ -19,7 +19,7 @@ from wisemae_ray.errors import storage_errors
 if TYPE_CHECKING:
     from upath import UPath
 
-    from wisemae_ray.stages.commands import Outcome
+    from wisemae_ray.commands.dispatch import Outcome
 
 COMMANDS = (
     *("demo", "inspect", "tiles", "pretrain", "embed", "mil", "probe", "finetune"),
@@ -33,10 +33,10 @@ def execute(command: str, *config: ConfigSource, **settings: Any) -> Outcome:
     presets = [Path(__file__).parent / "config" / "demo.yaml"] if command == "demo" else []
     loaded = load_config(*presets, *config, **settings)
 
-    from wisemae_ray.stages import commands
+    from wisemae_ray.commands import dispatch
 
     with storage_errors():
-        return commands.execute(command, loaded)
+        return dispatch.execute(command, loaded)
 
 
 def demo(*config: ConfigSource, **settings: Any) -> UPath:
@@ -48,7 +48,7 @@ def inspect(*config: ConfigSource, **settings: Any) -> str:
     """Check slides and labels, and show the plan. It writes nothing."""
     loaded = load_config(*config, **settings)
 
-    from wisemae_ray.stages.inspection import describe_plan
+    from wisemae_ray.commands.inspection import describe_plan
 
     with storage_errors():
         return describe_plan(loaded)
@@ -113,7 +113,7 @@ def clean(*config: ConfigSource, **settings: Any) -> str:
     """Show what each result takes on disk, and delete those named by --delete."""
     loaded = load_config(*config, **settings)
 
-    from wisemae_ray.stages.clean import clean_workspace
+    from wisemae_ray.commands.clean import clean_workspace
 
     with storage_errors():
         return clean_workspace(loaded)
@@ -121,6 +121,6 @@ def clean(*config: ConfigSource, **settings: Any) -> str:
 
 def shutdown() -> None:
     """Stop the Ray that these functions started."""
-    from wisemae_ray.stages.cluster import disconnect
+    from wisemae_ray.runtime.cluster import disconnect
 
     disconnect()

@@ -81,12 +81,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status = _status(sys.argv[1:] if arguments is None else arguments)
     finally:
-        if cluster := sys.modules.get("wisemae_ray.stages.cluster"):
+        if cluster := sys.modules.get("wisemae_ray.runtime.cluster"):
             # A second Ctrl-C must not leave Ray half stopped.
             handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
             cluster.disconnect()
             signal.signal(signal.SIGINT, handler)
-    if (watchdog := sys.modules.get("wisemae_ray.stages.watchdog")) and watchdog.is_stuck():
+    if (watchdog := sys.modules.get("wisemae_ray.runtime.watchdog")) and watchdog.is_stuck():
         os._exit(status)
     return status
 

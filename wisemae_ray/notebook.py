@@ -73,7 +73,7 @@ def ray_dataset(tiles: Location, slide_ids: Iterable[str] | None = None) -> ray.
 
     It holds every slide, test patients' too, unless `slide_ids` names some.
     """
-    from wisemae_ray.stages.shard_dataset import shards_as_ray_dataset
+    from wisemae_ray.runtime.shard_dataset import shards_as_ray_dataset
     from wisemae_ray.workspace.files import as_path
 
     return shards_as_ray_dataset(as_path(tiles), slide_ids)

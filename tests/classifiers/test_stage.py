@@ -15,9 +15,9 @@ from tests.classifiers.planted import feature_set, plant, run_here, write_bag
 from wisemae_ray.config.mil import MilSettings
 from wisemae_ray.config.root import Config
 from wisemae_ray.errors import InputError
-from wisemae_ray.stages import cluster
+from wisemae_ray.runtime import cluster
+from wisemae_ray.runtime.trials import run_trials
 from wisemae_ray.stages.mil import MilJob, classify, mil_result
-from wisemae_ray.stages.trials import run_trials
 from wisemae_ray.workspace.files import as_path, read_table
 
 QUICK = MilSettings(seeds=2, epochs=3, lr=2e-3)

@@ -1,7 +1,7 @@
 import yaml
 
 from tests.commands import ROOT
-from wisemae_ray.stages.cluster import can_start_gpus
+from wisemae_ray.runtime.cluster import can_start_gpus
 
 
 def test_the_cluster_file_fits_rays_schema_and_leaves_no_port_to_its_defaults():

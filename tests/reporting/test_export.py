@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from tests.reporting.workspaces import COORDS, SIZE, VALUES
+from wisemae_ray.commands.export import export_study, export_workspace
 from wisemae_ray.config.root import Config
 from wisemae_ray.config.split import SplitSettings
 from wisemae_ray.errors import InputError
-from wisemae_ray.stages.export import export_study, export_workspace
 from wisemae_ray.stages.leakage import check_supplied
 from wisemae_ray.stages.study import open_studies
 from wisemae_ray.workspace.files import write_table

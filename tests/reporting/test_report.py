@@ -11,13 +11,13 @@ import pandas as pd
 import pytest
 
 from tests.reporting.workspaces import AWKWARD_ID, CLASSES, REDS, VALUES, write_workspace
+from wisemae_ray.commands.report import write_report
 from wisemae_ray.errors import InputError
 from wisemae_ray.reporting.attention_section import attention_blocks
 from wisemae_ray.reporting.blocks import Gallery
-from wisemae_ray.reporting.inventory import take_inventory
 from wisemae_ray.reporting.selection_section import selection_blocks
-from wisemae_ray.stages.report import write_report
 from wisemae_ray.workspace.files import as_path, read_json, read_table, write_json, write_table
+from wisemae_ray.workspace.inventory import take_inventory
 from wisemae_ray.workspace.keys import Result
 
 BROWSER_FLAGS = [
@@ -109,7 +109,7 @@ def test_an_unchanged_workspace_is_not_drawn_again_and_a_changed_one_is(out):
     written_at = write_report(out).stat().st_mtime_ns
     write_table(out / "cohort.csv", cohort := read_table(out / "cohort.csv"))
     again = (
-        "import sys; from wisemae_ray.stages.report import write_report; from upath import UPath;"
+        "import sys; from wisemae_ray.commands.report import write_report; from upath import UPath;"
         "write_report(UPath(sys.argv[1])); print(sorted({'matplotlib', 'cv2', 'jinja2', 'scipy'} & set(sys.modules)))"
     )
 

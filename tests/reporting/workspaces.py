@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import tifffile
 
-from wisemae_ray.classifiers.heatmaps import attention_writer
+from wisemae_ray.classifiers.attention_tables import attention_writer
 from wisemae_ray.evaluation.metrics import prediction_table, write_scores
 from wisemae_ray.reporting.sweep_plot import write_sweep_plot
 from wisemae_ray.slides.survey import survey

@@ -57,4 +57,4 @@ def no_ray(monkeypatch):
     def refuse():
         raise AssertionError("this should have needed no Ray")
 
-    monkeypatch.setattr("wisemae_ray.stages.cluster._start", refuse)
+    monkeypatch.setattr("wisemae_ray.runtime.cluster._start", refuse)

@@ -11,7 +11,7 @@ import pytest
 import wisemae_ray
 from tests.commands import stamps
 from wisemae_ray.api import execute
-from wisemae_ray.stages.slide_pool import process_slides
+from wisemae_ray.runtime.slide_pool import process_slides
 from wisemae_ray.stages.study import open_studies
 from wisemae_ray.stages.tiles import tiles_job
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.commands import flags, wisemae
 from wisemae_ray.cli import main
-from wisemae_ray.stages.cluster import has_local_gpu
+from wisemae_ray.runtime.cluster import has_local_gpu
 
 
 @pytest.fixture

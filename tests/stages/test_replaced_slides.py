@@ -7,8 +7,8 @@ import pytest
 import wisemae_ray
 from tests.drawn_slides import tissue, write_slide
 from wisemae_ray import InputError
+from wisemae_ray.runtime.slide_pool import process_slides
 from wisemae_ray.stages.embed import embed_job
-from wisemae_ray.stages.slide_pool import process_slides
 from wisemae_ray.stages.study import open_studies
 from wisemae_ray.workspace.features import read_features
 

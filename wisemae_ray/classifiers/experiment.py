@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from upath import UPath
 
+from wisemae_ray.classifiers.attention_tables import merge_attention
 from wisemae_ray.classifiers.folds import Shapes, build_fold
-from wisemae_ray.classifiers.heatmaps import merge_attention
 from wisemae_ray.classifiers.job import Fold, Training
 from wisemae_ray.classifiers.model_folder import describe_model, weights_name
 from wisemae_ray.classifiers.search import Search, advance_search

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
+from wisemae_ray.classifiers.attention_tables import attention_writer
 from wisemae_ray.classifiers.bags import BagReader, moments, positions
 from wisemae_ray.classifiers.classifier import BagClassifier
-from wisemae_ray.classifiers.heatmaps import attention_writer
 from wisemae_ray.classifiers.job import Training
 from wisemae_ray.classifiers.search import best_loss
 from wisemae_ray.classifiers.training import new_classifier, train

@@ -8,12 +8,12 @@ from upath import UPath
 
 from wisemae_ray.config.embed import EmbedSettings
 from wisemae_ray.config.tiles import TileSettings
-from wisemae_ray.encoders.thumbnails import write_thumbnail
 from wisemae_ray.errors import SlideError
 from wisemae_ray.selection.bags import Bag, open_bag
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.workspace.features import write_features
 from wisemae_ray.workspace.ledger import SlideOutcome
+from wisemae_ray.workspace.thumbnails import write_thumbnail
 
 if TYPE_CHECKING:
     from wisemae_ray.encoders.loading import Encoder

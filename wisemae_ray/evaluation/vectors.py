@@ -8,11 +8,11 @@ import numpy as np
 from upath import UPath
 
 from wisemae_ray.console import progress, some
-from wisemae_ray.encoders.thumbnails import read_thumbnail
 from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.colour import bag_histogram, colour_histogram
 from wisemae_ray.evaluation.tile_images import read_tiles
 from wisemae_ray.workspace.features import read_features, read_positions
+from wisemae_ray.workspace.thumbnails import read_thumbnail
 
 if TYPE_CHECKING:
     from wisemae_ray.encoders.loading import Encoder

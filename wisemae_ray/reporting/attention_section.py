@@ -5,10 +5,10 @@ import pandas as pd
 from wisemae_ray.evaluation.bootstrap import PROBABILITY_PREFIX, classes_of
 from wisemae_ray.reporting.blocks import Block, Card, Gallery, Heading, Text, colour_scale, jpeg_uri
 from wisemae_ray.reporting.heatmaps import ATTENTION_COLOURS, draw_heatmap, palette
-from wisemae_ray.reporting.inventory import Entry, Inventory
 from wisemae_ray.reporting.scores_section import ranked_models
 from wisemae_ray.reporting.slide_sets import SlideSet
 from wisemae_ray.workspace.files import read_json, read_table
+from wisemae_ray.workspace.inventory import Entry, Inventory
 from wisemae_ray.workspace.parquet import read_parquet
 
 _SLIDES_OF_EACH_KIND = 3

@@ -6,8 +6,8 @@ from wisemae_ray.cohort.records import SPLITS
 from wisemae_ray.console import some
 from wisemae_ray.reporting.blocks import Alert, Block, Cell, Row, Table, Text, counts_table, nouns_for, text_table
 from wisemae_ray.reporting.confounders import confounding
-from wisemae_ray.reporting.inventory import Inventory
 from wisemae_ray.reporting.slide_sets import SlideSet
+from wisemae_ray.workspace.inventory import Inventory
 
 _MOST_LEVELS = 12
 _UNGROUPED = "No patients were given. If one person's tissue lies in two splits, the test scores are too high."

@@ -17,9 +17,9 @@ from wisemae_ray.reporting.blocks import (
     text_table,
     with_interval,
 )
-from wisemae_ray.reporting.inventory import Entry
 from wisemae_ray.reporting.scores_section import METRICS, comparison_blocks, figures_of
 from wisemae_ray.workspace.files import read_table
+from wisemae_ray.workspace.inventory import Entry
 
 _RANKING = {"val_auc": "Validation AUC", "test_auc": "Test AUC", "test_accuracy": "Test accuracy"}
 

@@ -12,12 +12,12 @@ from wisemae_ray.console import log, some
 from wisemae_ray.reporting.attention_section import attention_blocks
 from wisemae_ray.reporting.blocks import Alert, Block, Cell, Fold, Text, nouns_for
 from wisemae_ray.reporting.cohort_section import cohort_blocks
-from wisemae_ray.reporting.inventory import LAST_FILE, Entry, Inventory
 from wisemae_ray.reporting.other_sections import prediction_blocks, stage_blocks, sweep_blocks
 from wisemae_ray.reporting.pretraining_section import pretraining_blocks
 from wisemae_ray.reporting.scores_section import figures_of, ranked_models, score_blocks
 from wisemae_ray.reporting.selection_section import selection_blocks
 from wisemae_ray.workspace.files import read_table
+from wisemae_ray.workspace.inventory import LAST_FILE, Entry, Inventory
 
 MOST_IN_FULL = 6  # Results of one section. The others are listed among the stages.
 _TITLES = {

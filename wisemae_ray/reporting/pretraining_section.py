@@ -1,8 +1,8 @@
 """The page's account of one pretraining."""
 
 from wisemae_ray.reporting.blocks import Block, Picture, Row, Text, data_uri
-from wisemae_ray.reporting.inventory import Entry
 from wisemae_ray.reporting.plots import loss_curve
+from wisemae_ray.workspace.inventory import Entry
 
 
 def pretraining_blocks(entry: Entry) -> list[Block]:

@@ -23,9 +23,9 @@ from wisemae_ray.reporting.blocks import (
     text_table,
     with_interval,
 )
-from wisemae_ray.reporting.inventory import Entry
 from wisemae_ray.reporting.plots import classifier_curves, roc_curves
 from wisemae_ray.workspace.files import read_table
+from wisemae_ray.workspace.inventory import Entry
 
 METRICS = {"auc": "AUC", "accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "f1": "Macro F1"}
 _BY_CLASS = {"auc": "AUC", "recall": "Sensitivity", "precision": "Precision", "f1": "F1"}

@@ -7,8 +7,8 @@ import pandas as pd
 
 from wisemae_ray.reporting.blocks import Block, Card, Gallery, Heading, Text, colour_scale, jpeg_uri
 from wisemae_ray.reporting.heatmaps import ENERGY_COLOURS, palette, selection_panels
-from wisemae_ray.reporting.inventory import Inventory
 from wisemae_ray.reporting.slide_sets import SlideSet
+from wisemae_ray.workspace.inventory import Inventory
 
 MOST_SLIDES = 2000
 _SLIDES_IN_CLOSE_UP = 3

@@ -1,1 +1,1 @@
-"""The commands. This is the only package that imports Ray."""
+"""Each stage's key, what it still lacks, and the order in which that is made."""

@@ -11,9 +11,9 @@ from wisemae_ray.config.root import Config
 from wisemae_ray.config.tiles import TileSettings
 from wisemae_ray.encoders.identity import EncoderIdentity, identify, tile_flops
 from wisemae_ray.encoders.sources import parse_spec
+from wisemae_ray.runtime.slide_pool import PoolShape, SlideJob, process_slides
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.estimates import bag_tiles, refuse_days_on_cpu
-from wisemae_ray.stages.slide_pool import PoolShape, SlideJob, process_slides
 from wisemae_ray.stages.tiles import selection_settings
 from wisemae_ray.workspace.feature_sets import FeatureSet
 from wisemae_ray.workspace.files import as_path, read_json, write_json

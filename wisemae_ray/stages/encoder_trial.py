@@ -12,8 +12,8 @@ from upath import UPath
 from wisemae_ray.config.root import Config
 from wisemae_ray.encoders.identity import identify, tile_flops
 from wisemae_ray.evaluation.metrics import SPLIT_COLUMNS
+from wisemae_ray.runtime.placement import Call
 from wisemae_ray.stages.estimates import refuse_days_on_cpu
-from wisemae_ray.stages.placement import Call
 from wisemae_ray.stages.study import Study, each
 from wisemae_ray.workspace.keys import Result, digest
 

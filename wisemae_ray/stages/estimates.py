@@ -6,8 +6,8 @@ from joblib import cpu_count
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.errors import InputError
+from wisemae_ray.runtime.cluster import connect, has_local_gpu, resolve_device, uses_cluster
 from wisemae_ray.slides.survey import SlideSource
-from wisemae_ray.stages.cluster import connect, has_local_gpu, resolve_device, uses_cluster
 
 TISSUE_SHARE = 0.35
 SHARD_BYTES_PER_PIXEL = 19_000 / 224**2

@@ -10,9 +10,9 @@ from upath import UPath
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.evaluation.metrics import write_scores
+from wisemae_ray.runtime.placement import Call, run_calls
 from wisemae_ray.stages.encoder_trial import EncoderTrial, FoldInputs, judge_encoders
 from wisemae_ray.stages.pipeline import prepare_encoders
-from wisemae_ray.stages.placement import Call, run_calls
 from wisemae_ray.stages.sampling import sample_tiles
 from wisemae_ray.stages.study import Study
 from wisemae_ray.workspace.files import read_table, write_table

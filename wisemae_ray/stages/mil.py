@@ -17,8 +17,8 @@ from wisemae_ray.cohort.splits import check_trainable
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, some
 from wisemae_ray.evaluation.metrics import SPLIT_COLUMNS
-from wisemae_ray.stages.cluster import connect
-from wisemae_ray.stages.trials import fair_share, run_trials
+from wisemae_ray.runtime.cluster import connect
+from wisemae_ray.runtime.trials import fair_share, run_trials
 from wisemae_ray.workspace.feature_sets import FeatureSet
 from wisemae_ray.workspace.files import as_path
 from wisemae_ray.workspace.keys import Result, decisive, digest

@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from wisemae_ray.console import log
+from wisemae_ray.runtime.slide_pool import process_slides
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.embed import embed_slides
 from wisemae_ray.stages.estimates import selected_tiles
 from wisemae_ray.stages.leakage import check_unseen, record_slides_behind
 from wisemae_ray.stages.lineage import Lineages
 from wisemae_ray.stages.pretrain import EncoderPlan, Material, check_cost, lineage_of, train_lacking
-from wisemae_ray.stages.slide_pool import process_slides
 from wisemae_ray.stages.study import Study, each
 from wisemae_ray.stages.tile_packing import images_result, pack_tiles
 from wisemae_ray.stages.tiles import tiles_job, tiles_result

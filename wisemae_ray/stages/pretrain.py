@@ -12,7 +12,7 @@ from upath import UPath
 from wisemae_ray.config.root import Config
 from wisemae_ray.encoders.identity import identify
 from wisemae_ray.pretraining.job import PretrainJob, check_job, is_finished, training_flops
-from wisemae_ray.stages.cluster import connect, uses_cluster
+from wisemae_ray.runtime.cluster import connect, uses_cluster
 from wisemae_ray.stages.embed import encoder_name
 from wisemae_ray.stages.estimates import refuse_days_on_cpu
 from wisemae_ray.stages.study import Study
@@ -120,7 +120,7 @@ def train_lacking(plans: Sequence[EncoderPlan], freeze: Callable[[EncoderPlan], 
 
     config = plans[0].study.config
     connect(config)
-    from wisemae_ray.stages.trainers import Pretraining, train_all
+    from wisemae_ray.runtime.trainers import Pretraining, train_all
 
     return train_all(
         config,

@@ -12,9 +12,9 @@ from wisemae_ray.cohort.splits import check_trainable
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, some
 from wisemae_ray.evaluation.metrics import write_scores
+from wisemae_ray.runtime.placement import Call, run_calls
 from wisemae_ray.stages.encoder_trial import EncoderTrial, FoldInputs, judge_encoders
 from wisemae_ray.stages.pipeline import prepare_encoders, prepare_features
-from wisemae_ray.stages.placement import Call, run_calls
 from wisemae_ray.stages.study import Study
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from upath import UPath
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.encoders.identity import check_encoder, identify
+from wisemae_ray.runtime.slide_pool import PoolShape, SlideJob, process_slides
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.embed import bag_settings, tile_settings_for
-from wisemae_ray.stages.slide_pool import PoolShape, SlideJob, process_slides
 from wisemae_ray.stages.study import Study
 from wisemae_ray.workspace.feature_sets import FeatureSet
 from wisemae_ray.workspace.keys import Result

@@ -7,8 +7,8 @@ from upath import UPath
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.config.tiles import TileSettings
+from wisemae_ray.runtime.slide_pool import PoolShape, SlideJob
 from wisemae_ray.slides.survey import SlideSource
-from wisemae_ray.stages.slide_pool import PoolShape, SlideJob
 from wisemae_ray.workspace.files import as_path
 from wisemae_ray.workspace.keys import Result, decisive
 from wisemae_ray.workspace.ledger import SlideOutcome

@@ -6,7 +6,7 @@ from typing import Any
 from upath import UPath
 
 from wisemae_ray.config.root import Config
-from wisemae_ray.stages.cluster import connect
+from wisemae_ray.runtime.cluster import connect
 from wisemae_ray.workspace.files import is_local
 from wisemae_ray.workspace.tile_sets import finished_shards
 

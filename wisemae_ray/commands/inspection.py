@@ -9,20 +9,20 @@ import pandas as pd
 from joblib import cpu_count
 from rich.filesize import decimal
 
+from wisemae_ray.commands.preflight import check_studies
+from wisemae_ray.commands.summary import cohort_table
 from wisemae_ray.config.root import Config
 from wisemae_ray.config.variants import expand
 from wisemae_ray.console import some
 from wisemae_ray.pretraining.job import is_finished, training_flops
 from wisemae_ray.pretraining.schedule import total_steps
+from wisemae_ray.runtime.slide_pool import check_resolution
 from wisemae_ray.stages import estimates
 from wisemae_ray.stages.embed import bag_settings, embed_job
 from wisemae_ray.stages.lineage import Lineages
 from wisemae_ray.stages.pipeline import keep_earlier_encoders, plans_from_tiles
-from wisemae_ray.stages.preflight import check_studies
 from wisemae_ray.stages.pretrain import recipe_of
-from wisemae_ray.stages.slide_pool import check_resolution
 from wisemae_ray.stages.study import Study, open_studies
-from wisemae_ray.stages.summary import cohort_table
 from wisemae_ray.stages.tiles import tiles_job
 from wisemae_ray.workspace.keys import digest
 

@@ -21,7 +21,7 @@ from wisemae_ray.console import log, progress
 from wisemae_ray.errors import InputError, StorageError, disk_fault, is_machines_fault, storage_errors
 from wisemae_ray.pretraining.job import DivergedError, PretrainJob, is_finished
 from wisemae_ray.pretraining.schedule import batch_size, total_steps
-from wisemae_ray.stages.cluster import Hardware, connect
+from wisemae_ray.runtime.cluster import Hardware, connect
 from wisemae_ray.workspace.files import read_json
 from wisemae_ray.workspace.keys import Result
 from wisemae_ray.workspace.locks import exclusive
@@ -188,7 +188,7 @@ class _EmbeddedTrainer(TorchTrainer):
     """Leaves out a cleaner that needs the dashboard. Looking for one, it holds up the end of a run by 12 s."""
 
     def _create_default_callbacks(self) -> list[Any]:
-        callbacks = super()._create_default_callbacks()
+        callbacks = super()._create_default_callbacks()  # type: ignore[misc]  # mypy sees the older Ray Train.
         return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
 
 

@@ -18,7 +18,7 @@ from upath import UPath
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log
 from wisemae_ray.errors import InputError, StorageError
-from wisemae_ray.stages.embedded import start_embedded
+from wisemae_ray.runtime.embedded import start_embedded
 from wisemae_ray.workspace.files import as_path, write_bytes
 
 _QUIET_AND_PROMPT = {

@@ -14,19 +14,19 @@ from wisemae_ray.classifiers.model_folder import DESCRIPTION_FILE
 from wisemae_ray.cohort.assembly import Cohort, load_cohort
 from wisemae_ray.cohort.cells import fold_case
 from wisemae_ray.cohort.overlap import shared_people
+from wisemae_ray.commands.predict_bags import NewBags, embed_for, keeps_features
+from wisemae_ray.commands.summary import log_metrics
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, some
 from wisemae_ray.encoders.identity import hash_file
 from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.bootstrap import PROBABILITY_PREFIX
 from wisemae_ray.evaluation.metrics import confusion, lacking_classes, score
+from wisemae_ray.runtime.placement import run_calls
+from wisemae_ray.runtime.slide_worker import fingerprint_of
 from wisemae_ray.selection.annotations import check_areas
 from wisemae_ray.slides.survey import SlideSource
-from wisemae_ray.stages.placement import run_calls
-from wisemae_ray.stages.predict_bags import NewBags, embed_for, keeps_features
-from wisemae_ray.stages.slide_worker import fingerprint_of
 from wisemae_ray.stages.study import contents_of, survey_slides
-from wisemae_ray.stages.summary import log_metrics
 from wisemae_ray.workspace.files import as_path, read_json, read_table, write_table
 from wisemae_ray.workspace.keys import Result, digest
 from wisemae_ray.workspace.locks import exclusive
@@ -168,7 +168,7 @@ def _judge(
     model: UPath, bags: NewBags, folder: UPath, has_thumbnails: bool, device: str, _threads: int
 ) -> Generator[float, None, list[dict[str, Any]]]:
     from wisemae_ray.classifiers.saved import load_classifier
-    from wisemae_ray.evaluation.prediction import predict_slide
+    from wisemae_ray.commands.predict_slide import predict_slide
 
     classifier = load_classifier(model, device)
     names = sorted(bags.files[0][0].keys() - bags.failed.keys())

@@ -9,8 +9,8 @@ from upath import UPath
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, some
 from wisemae_ray.errors import InputError
-from wisemae_ray.reporting.inventory import LAST_FILE
 from wisemae_ray.workspace.files import as_path, file_sizes, read_json, writing_to
+from wisemae_ray.workspace.inventory import LAST_FILE
 
 # Splits are not among these: without them, a test patient could become a training patient.
 _KINDS = (*LAST_FILE, "samples", "exports")

@@ -2,8 +2,8 @@
 
 from upath import UPath
 
-from wisemae_ray.reporting.inventory import take_inventory
 from wisemae_ray.workspace.files import write_bytes
+from wisemae_ray.workspace.inventory import take_inventory
 
 PAGE_VERSION = 2
 

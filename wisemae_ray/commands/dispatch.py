@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 from upath import UPath
 
+from wisemae_ray.commands.preflight import check_studies
+from wisemae_ray.commands.summary import log_metrics, record_latest
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log
 from wisemae_ray.errors import InputError
-from wisemae_ray.stages import cluster
+from wisemae_ray.runtime import cluster
 from wisemae_ray.stages.judging import judge
 from wisemae_ray.stages.pipeline import prepare_encoders, prepare_features, prepare_tiles
-from wisemae_ray.stages.preflight import check_studies
 from wisemae_ray.stages.study import Study, open_studies
-from wisemae_ray.stages.summary import log_metrics, record_latest
 from wisemae_ray.stages.tiles import tiles_result
 from wisemae_ray.workspace.files import as_path, unless_read_only
 
@@ -129,32 +129,32 @@ def _run(config: Config) -> Outcome:
 
 
 def _demo(config: Config) -> Outcome:
-    from wisemae_ray.stages.demo import with_drawn_cohort
+    from wisemae_ray.commands.demo import with_drawn_cohort
 
     return _run(with_drawn_cohort(config))
 
 
 def _sweep(config: Config) -> Outcome:
-    from wisemae_ray.stages.sweep import run_sweep
+    from wisemae_ray.commands.sweep import run_sweep
 
     folder, studies = run_sweep(config)
     return Outcome(folder, log_failed_slides(studies), sum(study.error is not None for study in studies))
 
 
 def _report(config: Config) -> Outcome:
-    from wisemae_ray.stages.report import write_report
+    from wisemae_ray.commands.report import write_report
 
     return Outcome(write_report(as_path(config.out)))
 
 
 def _predict(config: Config) -> Outcome:
-    from wisemae_ray.stages.predict import predict_slides
+    from wisemae_ray.commands.predict import predict_slides
 
     return Outcome(*predict_slides(config))
 
 
 def _export(config: Config) -> Outcome:
-    from wisemae_ray.stages.export import export_study, export_workspace
+    from wisemae_ray.commands.export import export_study, export_workspace
 
     if config.slides or config.features:
         return _on_study(export_study)(config)

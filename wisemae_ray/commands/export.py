@@ -10,7 +10,6 @@ from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, progress, some
 from wisemae_ray.errors import InputError
 from wisemae_ray.reporting.exports import clam_tensor, write_clam_bag, write_clam_tables, write_qupath_regions
-from wisemae_ray.reporting.inventory import Entry, Inventory, take_inventory
 from wisemae_ray.stages.leakage import copy_slides_behind
 from wisemae_ray.stages.pipeline import prepare_features, prepare_tiles
 from wisemae_ray.stages.study import Study
@@ -18,6 +17,7 @@ from wisemae_ray.stages.tiles import tiles_result
 from wisemae_ray.workspace.feature_sets import FeatureSet
 from wisemae_ray.workspace.features import empty_bags
 from wisemae_ray.workspace.files import as_path, file_sizes, read_json, read_table
+from wisemae_ray.workspace.inventory import Entry, Inventory, take_inventory
 from wisemae_ray.workspace.keys import Result, digest
 
 ALGORITHM_VERSION = 1

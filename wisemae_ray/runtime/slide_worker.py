@@ -13,10 +13,10 @@ from upath import UPath
 
 from wisemae_ray.config.tiles import TileSettings
 from wisemae_ray.errors import InputError, SlideError, StorageError, explained, is_machines_fault, store_fault
+from wisemae_ray.runtime.cluster import unreachable_workspace
 from wisemae_ray.selection.annotations import annotation_digest
 from wisemae_ray.slides.storage import slide_files
 from wisemae_ray.slides.survey import SlideSource, slide_content
-from wisemae_ray.stages.cluster import unreachable_workspace
 from wisemae_ray.workspace.files import delete_file
 from wisemae_ray.workspace.ledger import SlideOutcome, SlideRecord, read_record, write_record
 

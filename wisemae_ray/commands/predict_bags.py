@@ -11,13 +11,13 @@ from upath import UPath
 from wisemae_ray.config.root import Config
 from wisemae_ray.encoders.identity import check_encoder
 from wisemae_ray.errors import InputError, SlideError
+from wisemae_ray.runtime.cluster import uses_cluster
+from wisemae_ray.runtime.placement import local_device
+from wisemae_ray.runtime.slide_pool import SlideJob, process_slides
+from wisemae_ray.runtime.slide_worker import fingerprint_of, hung_for, reader_failure, require_unchanged
+from wisemae_ray.runtime.watchdog import StalledError, watched
 from wisemae_ray.slides.survey import SlideSource
-from wisemae_ray.stages.cluster import uses_cluster
 from wisemae_ray.stages.embed import embed_job
-from wisemae_ray.stages.placement import local_device
-from wisemae_ray.stages.slide_pool import SlideJob, process_slides
-from wisemae_ray.stages.slide_worker import fingerprint_of, hung_for, reader_failure, require_unchanged
-from wisemae_ray.stages.watchdog import StalledError, watched
 from wisemae_ray.workspace.keys import decisive
 from wisemae_ray.workspace.ledger import SlideRecord
 

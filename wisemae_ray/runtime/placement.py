@@ -8,8 +8,8 @@ from joblib import cpu_count
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import progress
-from wisemae_ray.stages.cluster import connect, has_local_gpu, uses_cluster
-from wisemae_ray.stages.trials import fair_share, run_trials
+from wisemae_ray.runtime.cluster import connect, has_local_gpu, uses_cluster
+from wisemae_ray.runtime.trials import fair_share, run_trials
 
 Call = Callable[[str, int], Any]  # Takes the device and a number of threads. It may be a generator, as in `run_trials`.
 

@@ -7,10 +7,10 @@ import numpy as np
 from upath import UPath
 
 from wisemae_ray.classifiers.saved import Classifier, Verdict
-from wisemae_ray.encoders.thumbnails import read_thumbnail
 from wisemae_ray.evaluation.bootstrap import PROBABILITY_PREFIX
 from wisemae_ray.reporting.heatmaps import write_geojson, write_heatmap
 from wisemae_ray.workspace.features import Features, read_features
+from wisemae_ray.workspace.thumbnails import read_thumbnail
 
 BagFiles = Sequence[Sequence[UPath | None]]  # By fold, then finest level first. None where a level has no tiles.
 

@@ -12,11 +12,11 @@ from typing import Any
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, progress
 from wisemae_ray.errors import InputError
+from wisemae_ray.runtime.cluster import Hardware, connect
+from wisemae_ray.runtime.slide_worker import SlideWork, SlideWorker, fingerprint_of
 from wisemae_ray.selection.annotations import check_areas
 from wisemae_ray.slides.geometry import Geometry
 from wisemae_ray.slides.survey import SlideSource
-from wisemae_ray.stages.cluster import Hardware, connect
-from wisemae_ray.stages.slide_worker import SlideWork, SlideWorker, fingerprint_of
 from wisemae_ray.workspace.files import delete_partial_files, unless_read_only
 from wisemae_ray.workspace.keys import Result
 from wisemae_ray.workspace.ledger import SlideRecord, finished_records, write_manifest

@@ -5,7 +5,7 @@ from typing import Any
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import progress
-from wisemae_ray.stages.cluster import Hardware, connect
+from wisemae_ray.runtime.cluster import Hardware, connect
 
 
 def run_trials(
@@ -27,7 +27,7 @@ def run_trials(
     if resources is None:
         resources = fair_share(connect(config), len(calls), config.workers)
 
-    from wisemae_ray.stages.tuning import tune_calls
+    from wisemae_ray.runtime.tuning import tune_calls
 
     limit = min(len(calls), config.workers or len(calls))
     with progress(description, len(calls), "trials") as advance:

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 from upath import UPath
 
+from wisemae_ray.commands.preflight import check_studies
+from wisemae_ray.commands.summary import interval, record_latest
 from wisemae_ray.config.root import Config
 from wisemae_ray.config.variants import Variant, expand
 from wisemae_ray.console import log
 from wisemae_ray.evaluation.comparison import compare
 from wisemae_ray.evaluation.metrics import RANKED_BY
 from wisemae_ray.stages.judging import judge
-from wisemae_ray.stages.preflight import check_studies
 from wisemae_ray.stages.study import Study, open_studies
-from wisemae_ray.stages.summary import interval, record_latest
 from wisemae_ray.workspace.files import read_table, unless_read_only, write_table
 from wisemae_ray.workspace.keys import Result
 

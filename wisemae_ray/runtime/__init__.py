@@ -1,0 +1,1 @@
+"""Runs work on Ray, embedded or on a cluster. No other folder imports Ray."""
