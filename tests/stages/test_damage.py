@@ -17,6 +17,8 @@ def flip(content):
     """In text, change a digit, which leaves it well formed."""
     digits = [at for at, byte in enumerate(content) if chr(byte) in "0123456789"] if content.isascii() else []
     at = digits[len(digits) // 3] if digits else len(content) * 2 // 3
+    if content.startswith(b"PAR1") and len(content) < 10_000:
+        at = 40  # A small table is mostly footer, parts of which nothing uses.
     return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
 
 
