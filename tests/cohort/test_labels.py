@@ -199,7 +199,11 @@ NODES = [f"patient_{person:03d}_node_{node}" for person in (4, 17) for node in r
 
 @pytest.mark.parametrize(
     ("header", "settings"),
-    [("slide_id,label", {}), ("patient,stage", {"slide_column": "patient", "label_column": "stage"})],
+    [
+        ("slide_id,label", {}),
+        ("patient,stage", {}),
+        ("patient,stage", {"slide_column": "patient", "label_column": "stage"}),
+    ],
 )
 def test_camelyon17_nodes_belong_to_their_patient(tmp_path, header, settings):
     rows = "patient_004.zip,pN1\n" + "".join(f"{name}.tif,macro\n" for name in NODES)

@@ -286,8 +286,10 @@ def test_the_published_lung_split_overlaps_and_runs_with_drop(split, tmp_path, r
 
 def test_a_fold_column_is_pointed_out_and_as_a_split_file_tests_each_fold_in_turn(split, tmp_path):
     folds = {f"s{n:02d}": n % 3 if n < 27 else -1 for n in range(30)}
-    table = "slide_id,label,fold\n" + "".join(f"{name},{'ab'[at % 2]},{folds[name]}\n" for at, name in enumerate(folds))
-    cohort = cohort_from(tmp_path, [f"{name}.svs" for name in folds], table)
+    table = "slide_id,label,fold\n" + "".join(
+        f"{name},{'ab'[at % 2]},{folds[name]:.1f}\n" for at, name in enumerate(folds)
+    )
+    cohort = cohort_from(tmp_path, [f"{name}.svs" for name in folds], table + "Total,,27\n")
 
     rows = split(cohort, file=str(tmp_path / "table0.csv"))
 
@@ -295,3 +297,4 @@ def test_a_fold_column_is_pointed_out_and_as_a_split_file_tests_each_fold_in_tur
     tested = rows[rows.split == "test"]
     assert dict(zip(tested.slide_id, tested.fold, strict=True)) == {name: at for name, at in folds.items() if at >= 0}
     check_trainable(rows)
+    assert rows.fold.nunique() == 3

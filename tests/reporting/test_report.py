@@ -184,3 +184,14 @@ def test_in_a_browser_names_stay_text_pictures_load_and_nothing_is_fetched(out):
         page.fill("input", "ONERROR test")
         assert page.locator(".searchable .card:not([hidden]) b").all_text_contents() == [AWKWARD_ID]
         assert [url for url in requests if not url.startswith("data:")] == [page.url]
+
+
+def test_a_page_that_could_not_show_a_file_is_drawn_again_once_that_is_mended(out):
+    (path,) = out.glob("mil/*/predictions.csv")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-9])
+    assert "cannot show" in write_report(out).read_text()
+
+    path.write_bytes(whole)
+
+    assert "cannot show" not in write_report(out).read_text()

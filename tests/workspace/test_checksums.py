@@ -11,6 +11,7 @@ import torch
 from tests.workspace.test_features import VALUES, write_ours
 from wisemae_ray.workspace.features import map_values, read_features
 from wisemae_ray.workspace.files import as_path, read_json, read_table, write_json, write_table
+from wisemae_ray.workspace.ledger import SlideRecord, write_manifest, write_record
 from wisemae_ray.workspace.tensors import read_tensors, write_tensors
 
 TENSORS = {"a": torch.rand(3, 5).T, "b": torch.ones(4, dtype=torch.bfloat16), "c": torch.tensor(7), "d": torch.ones(0)}
@@ -63,3 +64,24 @@ def test_tensors_come_back_from_a_file_that_others_may_read(tmp_path):
 
     torch.testing.assert_close(read_tensors(as_path(tmp_path / "weights")), TENSORS, rtol=0, atol=0)
     assert os.stat(tmp_path / "weights").st_mode == os.stat(tmp_path / "usual").st_mode
+
+
+def test_a_table_that_a_spreadsheet_saved_unchanged_is_sound(tmp_path):
+    path, table = as_path(tmp_path / "a.csv"), pd.DataFrame({"slide_id": ["é", "b"], "fold": [0, 1]})
+    write_table(path, table)
+
+    path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+
+    pd.testing.assert_frame_equal(read_table(path), table)
+
+
+def test_a_damaged_manifest_is_rebuilt_with_the_slides_of_other_cohorts(tmp_path):
+    folder = as_path(tmp_path)
+    first, second = (SlideRecord(slide_id=name, fingerprint="f", status="empty") for name in ("a.1", "b"))
+    for record in (first, second):
+        write_record(folder, record)
+    (folder / "manifest.csv").write_bytes(b"\xff")
+
+    write_manifest(folder, [second], {"b": folder / "b.svs"})
+
+    assert read_table(folder / "manifest.csv").slide_id.tolist() == ["a.1", "b"]

@@ -33,7 +33,7 @@ def text_or_none(cell: str) -> str | None:
     if text.lower() in _BLANKS or _SPREADSHEET_ERROR.fullmatch(text):
         return None
     # pandas writes 1 as 1.0 in a column that has a gap.
-    return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text
+    return text[:-2] if text.endswith(".0") and text[:-2].removeprefix("-").isdigit() else text
 
 
 def fold_case(text: str) -> str:

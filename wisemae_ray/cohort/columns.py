@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from wisemae_ray.cohort.barcodes import barcode_patient
 from wisemae_ray.cohort.cells import fold_case, text_or_none, tidy
 from wisemae_ray.cohort.matching import SlideIndex, patient_in_name, patient_key
 from wisemae_ray.cohort.sheets import Sheet
@@ -183,7 +184,9 @@ def _identify_rows(table: Table, keys: list[str], index: SlideIndex) -> dict[str
     if hits and ("patient" not in table.columns or 2 * hits > min(len(rows), len(index.ids))):
         return role_of(at)
     if "patient" in table.columns:
-        return {}
+        # CAMELYON17 lists its slides under "patient". Their own names then tell the patients.
+        named = {name for name in table.values("patient") if name and barcode_patient(name) not in (None, name)}
+        return {"slide": table.columns["patient"]} if any(map(index.exact, named)) else {}
     first_filled = next(at for at in range(len(rows[0])) if any(row[at].strip() for row in rows))
     return {"patient": vague[0] if vague else first_filled}
 
@@ -201,7 +204,7 @@ def _label_column(table: Table, keys: list[str]) -> int | None:
     candidates = [at for at in candidates if keys[at] in ("label", "labels")] or candidates
     if not candidates:
         rest = [at for at in free if keys[at]]
-        return rest[0] if len(rest) == 1 == len(table.columns) else None
+        return rest[0] if len(rest) == 1 == len(set(table.columns.values())) else None
     varying = [at for at in candidates if len({text_or_none(row[at]) for row in rows} - {None}) > 1]
     if len(candidates) == 1 or len(varying) == 1:
         return (varying or candidates)[0]

@@ -89,10 +89,11 @@ class History:
         try:
             rows = read_table(self.path)[_COLUMNS]
             sound = rows["split"].isin(SPLITS).all() and rows["fold"].isin(range(self._folds)).all()
-        except (ValueError, KeyError):
-            sound = False
-        if not sound:
+            if not sound:
+                raise ValueError("a split or a fold is unknown")
+        except (ValueError, KeyError) as error:
             raise InputError(
-                f"{self.path} is damaged. Restore it: a new split could test encoders on patients that they have seen."
-            )
+                f"{self.path} is damaged ({error.__cause__ or error}). Restore it rather than delete it: a new split "
+                "could test encoders on patients that they have seen."
+            ) from error
         return rows

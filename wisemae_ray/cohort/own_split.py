@@ -94,7 +94,7 @@ def _read_folds(
     if not any(folds.values()):
         names = some([name for _, _, name, _ in entries], 3) or "no names"
         raise InputError(f"{path} names none of the slides. It has {names}; the slides are {some(index.ids, 3)}.")
-    return [folds[fold] for fold in sorted(folds, key=lambda fold: (len(fold), fold))]
+    return [folds[fold] for fold in sorted(folds, key=lambda fold: (len(fold), fold)) if folds[fold]]
 
 
 def _by_columns(sheet: Sheet, index: SlideIndex) -> Iterator[Entry]:
@@ -133,4 +133,4 @@ def _by_rows(sheet: Sheet, index: SlideIndex, patients: Mapping[str, str]) -> It
     rows = zip(table.values("fold"), splits, table.names(), slides_of_rows(table, index, patients), strict=True)
     for row, (fold, split, name, slides) in enumerate(rows):
         if split and (slides or split_named(split)):
-            yield fold or "", parse_split(split, table.where(row)), name, slides
+            yield fold_case(fold or ""), parse_split(split, table.where(row)), name, slides

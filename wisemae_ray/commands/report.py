@@ -15,5 +15,7 @@ def write_report(out: UPath) -> UPath:
     if not (path.exists() and path.fs.tail(path.path, len(stamp)) == stamp):
         from wisemae_ray.reporting.page import render_page
 
-        write_bytes(path, render_page(inventory).encode() + stamp)
+        page, is_whole = render_page(inventory)
+        # Mending a damaged file need not change the state, so such a page is always drawn again.
+        write_bytes(path, page.encode() + stamp * is_whole)
     return path

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.console import log
-from wisemae_ray.errors import is_machines_fault
+from wisemae_ray.errors import disk_fault, is_machines_fault
 from wisemae_ray.precision import autocast, compute_dtype
 from wisemae_ray.pretraining.loader import Batch
 from wisemae_ray.pretraining.objectives import Contrastive, Objective
@@ -94,11 +94,12 @@ class Trainer:
 
             fuse(self.objective.autoencoder, self.micro_batch, self._dtype)
         except Exception as error:  # Triton's build, compiler and launcher each have errors of their own.
-            if is_machines_fault(error):
+            if is_machines_fault(error) and not disk_fault(error):  # That disk is the one of Triton's cache.
                 raise
             log.warning(
                 "The fused kernels cannot be used here (%s), so pretraining goes on with plain layers, which are much "
-                "slower. The kernels need Triton, a C compiler and Python's headers on the GPU machines.",
+                "slower. The kernels need Triton, a C compiler and Python's headers on the GPU machines, and a "
+                "home folder or TRITON_CACHE_DIR that they can write to.",
                 f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}",
             )
 

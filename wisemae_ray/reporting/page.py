@@ -29,6 +29,7 @@ _TITLES = {
     "predictions": "New slides",
 }
 _JUDGED = ("mil", "probes", "finetunes")
+_CANNOT_SHOW = "The report cannot show"
 _UNREADABLE = (OSError, ValueError, LookupError)
 
 
@@ -38,7 +39,8 @@ class Section:
     blocks: Sequence[Block]
 
 
-def render_page(inventory: Inventory) -> str:
+def render_page(inventory: Inventory) -> tuple[str, bool]:
+    """Return the page, and whether all its parts could be read."""
     sections = [
         Section("Sweeps", _folds(inventory.of("sweeps"), sweep_blocks)),
         Section("Results", _folds(inventory.of(*_JUDGED), score_blocks)),
@@ -63,13 +65,14 @@ def render_page(inventory: Inventory) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return templates.get_template("page.html").render(
+    page = templates.get_template("page.html").render(
         name=inventory.out.name,
         written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         headlines=_headlines(inventory),
         alerts=list(dict.fromkeys(alerts)),
         sections=[section for section in sections if section.blocks],
     )
+    return page, _CANNOT_SHOW not in page
 
 
 def _stages(inventory: Inventory) -> list[Block]:
@@ -81,9 +84,7 @@ def _guarded(what: str, make: Callable[[], list[Block]]) -> list[Block]:
     try:
         return make()
     except _UNREADABLE as error:
-        problem = (
-            f"The report cannot show {what}, whose files are missing or damaged ({type(error).__name__}: {error})."
-        )
+        problem = f"{_CANNOT_SHOW} {what}, whose files are missing or damaged ({type(error).__name__}: {error})."
         log.warning("%s", problem)
         return [Alert(problem)]
 

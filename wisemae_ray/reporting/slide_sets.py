@@ -5,7 +5,7 @@ photograph, which can name the patient.
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
@@ -17,13 +17,12 @@ from wisemae_ray.slides.opening import open_slide
 from wisemae_ray.slides.squares import read_squares, reading_order
 from wisemae_ray.slides.storage import slide_files
 from wisemae_ray.slides.survey import survey
-from wisemae_ray.workspace.files import as_path, is_local, read_table
-from wisemae_ray.workspace.ledger import parse_record
+from wisemae_ray.workspace.files import as_path, is_local
+from wisemae_ray.workspace.ledger import read_manifest
 from wisemae_ray.workspace.parquet import read_parquet
 
 CLOSE_UP_PX = 224
 _MOST_DOWNLOAD_BYTES = 256 << 20
-_COLUMNS = ["slide_id", "path", "status", "reason", "mpp", "tiles", "width_px", "height_px", "fingerprint"]
 
 
 @dataclass(frozen=True)
@@ -33,15 +32,7 @@ class SlideSet:
 
     @classmethod
     def of(cls, folder: UPath) -> "SlideSet":
-        if (folder / "manifest.csv").exists():
-            return cls(folder, read_table(folder / "manifest.csv").set_index("slide_id"))
-        records = (parse_record(path.read_bytes()) for path in sorted(folder.glob("ledger/*.json")))
-        rows = [
-            asdict(record) | (asdict(record)["outcome"] or {})
-            for record in records
-            if record and record.status != "started"
-        ]
-        return cls(folder, pd.DataFrame(rows, columns=_COLUMNS).set_index("slide_id"))
+        return cls(folder, read_manifest(folder).set_index("slide_id"))
 
     def holds(self, slide_id: str, fingerprint: str) -> bool:
         rows = self.slides[self.slides.index == slide_id]

@@ -13,7 +13,7 @@ from wisemae_ray.slides.pyramid import Slide
 from wisemae_ray.slides.squares import read_squares
 from wisemae_ray.slides.storage import Heartbeat, no_heartbeat
 from wisemae_ray.slides.survey import SlideSource
-from wisemae_ray.workspace.files import write_bytes
+from wisemae_ray.workspace.files import delete_file, write_bytes
 from wisemae_ray.workspace.ledger import SlideOutcome
 from wisemae_ray.workspace.parquet import write_parquet
 from wisemae_ray.workspace.shards import encode_tile, write_shard
@@ -39,7 +39,7 @@ def tile_slide(
     with open_slide(source, settings.reader, device=device, heartbeat=heartbeat) as slide:
         chosen = select(slide, source, settings, seed=seed, device=device, threads=threads, heartbeat=heartbeat)
         if not len(chosen.tiles):
-            shard.unlink(missing_ok=True)  # An earlier slide of this name may have had tiles.
+            delete_file(shard)  # An earlier slide of this name may have had tiles.
         else:
             _extract(slide, source, chosen, settings, shard, threads, heartbeat)
     heartbeat()

@@ -84,7 +84,7 @@ def read_shape(path: UPath) -> tuple[int, int]:
         tiles, dim = _read_torch(path).shape
         return tiles, dim
     with _open_hdf5(path) as file:
-        return _bag_shape(path, _find_values(path, file))
+        return (_stored_shape if is_local(path) else _bag_shape)(path, _find_values(path, file))
 
 
 def empty_bags(files: Mapping[str, UPath]) -> list[str]:
@@ -98,7 +98,7 @@ def read_features(path: UPath) -> Features:
         return Features(values=_checked_values(path, _read_torch(path)))
     with _open_hdf5(path) as file:
         dataset = _find_values(path, file)
-        shape = _bag_shape(path, dataset)
+        shape = _stored_shape(path, dataset)
         coords, size_px = _positions(path, file, shape[0])
         values = dataset[()].reshape(shape)
         _require_intact(path, file, values)
@@ -193,9 +193,15 @@ def _bag_shape(path: UPath, values: Any) -> tuple[int, int]:
             f"{path} claims {shape[0]:,} tiles of {shape[1]:,} features. "
             f"The limits are {MAX_DIM:,} features a tile and {MAX_VALUES:,} values a slide."
         )
-    if math.prod(shape) and not _holds_all(values):
-        raise _unreadable(path, f"it claims {shape[0]:,} tiles of {shape[1]:,} features, and holds fewer")
     return shape[0], shape[1]
+
+
+def _stored_shape(path: UPath, values: Any) -> tuple[int, int]:
+    """Check, too, that the values are all there. That walks a chunked file, which on a store fetches all of it."""
+    tiles, dim = _bag_shape(path, values)
+    if tiles and not _holds_all(values):
+        raise _unreadable(path, f"it claims {tiles:,} tiles of {dim:,} features, and holds fewer")
+    return tiles, dim
 
 
 def _holds_all(values: Any) -> bool:
@@ -253,8 +259,8 @@ def _read_torch(path: UPath) -> np.ndarray:
     values = _find_values(path, loaded if isinstance(loaded, dict) else {"features": loaded})
     if isinstance(values, torch.Tensor):
         if values.dtype == torch.bfloat16:
-            _bag_shape(path, values.detach().view(torch.int16).numpy())  # Before it takes memory.
+            _stored_shape(path, values.detach().view(torch.int16).numpy())  # Before it takes memory.
             values = values.float()
         values = values.numpy(force=True)
-    bag: np.ndarray = values.reshape(_bag_shape(path, values))
+    bag: np.ndarray = values.reshape(_stored_shape(path, values))
     return bag

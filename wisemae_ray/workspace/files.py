@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, on a local disk or an object store, and are checked when read."""
 
+import codecs
 import errno
 import io
 import json
@@ -234,7 +235,8 @@ def _checksum_file(table: UPath) -> UPath:
 
 
 def _table_checksum(content: bytes) -> bytes:
-    return b"%d\n" % zlib.crc32(content)
+    """A spreadsheet that saves a table unchanged may add a byte order mark and its own line ends."""
+    return b"%d\n" % zlib.crc32(content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
 
 
 def _matches_checksum(table: UPath, content: bytes) -> bool:

@@ -4,8 +4,7 @@ A slide's record, `ledger/ID.json`, is written after its files and lists their s
 finished only if its record matches both the slide and the files.
 """
 
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
@@ -94,18 +93,31 @@ def finished_records(folder: UPath, fingerprints: Mapping[str, str]) -> dict[str
 
 def write_manifest(folder: UPath, records: Iterable[SlideRecord], paths: Mapping[str, UPath]) -> None:
     """List these slides, and the finished ones of other cohorts that share the folder."""
+    table = _as_manifest(records, paths)
+    earlier = read_manifest(folder, known=set(table.slide_id))
+    others = earlier[~earlier.slide_id.isin(table.slide_id) & (earlier.status != "failed")]
+    if len(others):
+        table = pd.concat([table, others]).sort_values("slide_id")
+    write_table(folder / "manifest.csv", table.astype({"width_px": "Int64", "height_px": "Int64"}))
+
+
+def read_manifest(folder: UPath, known: Container[str] = ()) -> pd.DataFrame:
+    """Where it is damaged or not written yet, the records give all but the paths. Those `known` are not read."""
+    try:
+        return read_table(folder / "manifest.csv")
+    except (FileNotFoundError, InputError):
+        files = (path for path in folder.glob(_record_name("*")) if path.stem not in known)
+        records = (parse_record(read_bytes(path)) for path in files)
+        return _as_manifest((record for record in records if record and record.status != "started"), {})
+
+
+def _as_manifest(records: Iterable[SlideRecord], paths: Mapping[str, UPath]) -> pd.DataFrame:
     rows = [
-        {"slide_id": record.slide_id, "path": str(paths[record.slide_id]), "status": record.status}
+        {"slide_id": record.slide_id, "path": str(paths.get(record.slide_id, "")) or None, "status": record.status}
         | {"reason": record.reason, "mpp": None, "tiles": 0}
         | (asdict(record.outcome) if record.outcome else {})
         | {"fingerprint": record.fingerprint}
         for record in sorted(records, key=lambda record: record.slide_id)
     ]
     columns = ["slide_id", "path", "status", "reason", "mpp", "tiles", "enlarged", "width_px", "height_px"]
-    table = pd.DataFrame(rows, columns=[*columns, "fingerprint"])
-    with suppress(FileNotFoundError, InputError):
-        earlier = read_table(folder / "manifest.csv")
-        others = earlier[~earlier.slide_id.isin(table.slide_id) & (earlier.status != "failed")]
-        if len(others):
-            table = pd.concat([table, others]).sort_values("slide_id")
-    write_table(folder / "manifest.csv", table.astype({"width_px": "Int64", "height_px": "Int64"}))
+    return pd.DataFrame(rows, columns=[*columns, "fingerprint"])
