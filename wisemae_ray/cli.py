@@ -1,8 +1,6 @@
 """The `wisemae` command. It imports little until the settings are read, so that help and mistakes are quick."""
 
 import argparse
-import atexit
-import gc
 import inspect
 import os
 import signal
@@ -77,7 +75,6 @@ def _run(arguments: Sequence[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    atexit.register(gc.freeze)  # Collecting torch's objects would hold the exit up for a second.
     try:
         status = _status(sys.argv[1:] if arguments is None else arguments)
     finally:
