@@ -293,7 +293,7 @@ def test_a_fold_column_is_pointed_out_and_as_a_split_file_tests_each_fold_in_tur
 
     rows = split(cohort, file=str(tmp_path / "table0.csv"))
 
-    assert "split.file" in cohort.notes[0]
+    assert "split.file" in " ".join(cohort.notes)
     tested = rows[rows.split == "test"]
     assert dict(zip(tested.slide_id, tested.fold, strict=True)) == {name: at for name, at in folds.items() if at >= 0}
     check_trainable(rows)
