@@ -8,8 +8,6 @@ import uuid
 from pathlib import Path
 
 import psutil
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 import wisemae_ray
 
@@ -64,11 +62,6 @@ def flags(settings):
 
 def stamps(folder, pattern="**/*"):
     return {path: path.stat().st_mtime_ns for path in Path(folder).glob(pattern) if path.is_file()}
-
-
-def comparable(content):
-    """Leave out a shard's energies: a kernel that numba has just compiled rounds unlike one from its cache."""
-    return pq.read_table(pa.BufferReader(content)).drop_columns("energy") if content[:4] == b"PAR1" else content
 
 
 def finished_work(out):

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import pywt
@@ -41,3 +45,15 @@ def test_grey_and_rgb_of_any_type_and_strides_keep_their_leading_axes(dtype):
 def test_a_shape_that_is_no_image_is_refused():
     with pytest.raises(ValueError, match=r"got \(5,\)"):
         wavelet_energy(np.zeros(5))
+
+
+def test_the_first_run_after_installing_gives_the_same_bits_as_later_ones(tmp_path):
+    script = (
+        "import numpy as np, wisemae_ray; images = np.random.default_rng(0).integers(256, size=(32, 224, 224, 3));"
+        "print(wisemae_ray.wavelet_energy(images.astype('u1')).tobytes().hex())"
+    )
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+
+    compiled, cached = (subprocess.check_output([sys.executable, "-c", script], env=environment) for _ in range(2))
+
+    assert compiled == cached and any(tmp_path.iterdir())

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import wisemae_ray
-from tests.commands import BRIEF_FINETUNE, comparable
+from tests.commands import BRIEF_FINETUNE
 from wisemae_ray import InputError
 
 
@@ -127,4 +127,4 @@ def test_a_flipped_bit_stops_training_and_deleting_the_file_mends_it(finished, p
     path.unlink()
     getattr(wisemae_ray, command)(finished.config, settings)
 
-    assert comparable(path.read_bytes()) == comparable(whole)
+    assert path.read_bytes() == whole

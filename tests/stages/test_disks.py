@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 import wisemae_ray
-from tests.commands import BRIEF_FINETUNE, DEMO_SETTINGS, Wisemae, comparable, finished_work, flags, stamps, wisemae
+from tests.commands import BRIEF_FINETUNE, DEMO_SETTINGS, Wisemae, finished_work, flags, stamps, wisemae
 from tests.servers import wait_until
 from wisemae_ray.api import execute
 from wisemae_ray.cli import main
@@ -41,7 +41,7 @@ def fill(disk, leaving_kb):
 
 
 def contents(folder, pattern):
-    found = {path.relative_to(folder): comparable(path.read_bytes()) for path in folder.glob(pattern)}
+    found = {path.relative_to(folder): path.read_bytes() for path in folder.glob(pattern)}
     assert found
     return found
 

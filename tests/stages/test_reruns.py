@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import wisemae_ray
-from tests.commands import BRIEF, comparable, stamps
+from tests.commands import BRIEF, stamps
 from wisemae_ray import InputError
 
 
@@ -72,7 +72,7 @@ def test_a_truncated_shard_and_a_deleted_bag_are_made_again(finished):
     bag.unlink()
 
     assert wisemae_ray.mil(finished.config) == finished.mil
-    assert comparable(shard.read_bytes()) == comparable(whole)
+    assert shard.read_bytes() == whole
     assert bag.exists()
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.commands import DEMO_SETTINGS, Wisemae, comparable, flags, wisemae
+from tests.commands import DEMO_SETTINGS, Wisemae, flags, wisemae
 from tests.servers import FAULTS, flaky_proxy
 from wisemae_ray.workspace.files import as_path, file_sizes, read_bytes
 
@@ -37,11 +37,9 @@ def upload(finished, bucket, *kinds):
 
 def assert_as_unbroken(finished, bucket, *patterns):
     for pattern in patterns:
-        expected = {
-            str(path.relative_to(finished.out)): comparable(path.read_bytes()) for path in finished.out.glob(pattern)
-        }
+        expected = {str(path.relative_to(finished.out)): path.read_bytes() for path in finished.out.glob(pattern)}
         assert expected
-        assert {name: comparable(read_bytes(bucket / "runs" / name)) for name in expected} == expected
+        assert {name: read_bytes(bucket / "runs" / name) for name in expected} == expected
 
 
 def test_errors_that_pass_change_nothing(finished, bucket, proxy):

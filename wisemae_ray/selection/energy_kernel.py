@@ -17,7 +17,9 @@ TAPS = 8
 LANES = 64
 RED, GREEN, BLUE = (float32(weight) for weight in LUMA)
 
-_compile = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
+_OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+# A helper that is compiled on its own is optimised again in its caller's cache, and the two copies round differently.
+_inlined = numba.njit(inline="always", **_OPTIONS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +70,7 @@ def _tables(wavelet: str, height: int, width: int) -> _Tables:
     )
 
 
-@_compile
+@numba.njit(cache=True, **_OPTIONS)
 def _score(
     pixels: np.ndarray,
     width: int,
@@ -91,7 +93,7 @@ def _score(
 # Indices below are unsigned: numba's test for negative ones would keep the loops from being vectorised.
 
 
-@_compile
+@_inlined
 def _split_columns(
     image: np.ndarray, width: int, columns: np.ndarray, left: int, half: int, line: np.ndarray, planes: np.ndarray
 ) -> None:
@@ -112,7 +114,7 @@ def _split_columns(
             planes[y, uint64(x)], planes[y, uint64(half + x)] = line[uint64(2 * x)], line[uint64(2 * x + 1)]
 
 
-@_compile
+@_inlined
 def _add_band_energies(
     planes: np.ndarray, filters: np.ndarray, rows: np.ndarray, weights: np.ndarray, lines: np.ndarray, out: np.ndarray
 ) -> None:
@@ -151,7 +153,7 @@ def _add_band_energies(
         out[2] += diagonal
 
 
-@_compile
+@_inlined
 def _eight(values: np.ndarray, at: int) -> tuple[Any, ...]:
     """As a tuple the values stay in registers; from an array they would be loaded again after every store."""
     v = values[at:]
