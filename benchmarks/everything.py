@@ -13,6 +13,8 @@ BENCHMARKS = ("pretrain", "embed", "tiles", "energy", "loader", "mil", "probe")
 
 
 def _measure(name: str, device: str, quick: bool) -> list[Figure]:
+    # A spawned process spawns its own, which would charge a peer's DataLoader workers for importing torch.
+    multiprocessing.set_start_method(None, force=True)
     figures: list[Figure] = importlib.import_module(f"benchmarks.{name}").measure(device, quick)
     return figures
 
