@@ -21,16 +21,16 @@ import psutil
 
 import wisemae_ray
 from benchmarks.workloads import SMALL_MODELS, WORKLOADS
+from tests.commands import flags
 from wisemae_ray.cli import parse_arguments
 
 SIZES = ("tiny", "usual", "large")
 
 
 def command_lines(commands: tuple[str, ...], settings: dict[str, str], out: Path) -> Iterator[list[str]]:
-    flags = [part for name, value in (settings | {"out": str(out)}).items() for part in (f"--{name}", value)]
     for command in commands:
         model = max(out.glob("mil/*"), key=lambda folder: folder.stat().st_mtime, default=None)
-        yield [str(model) if word == "MODEL" else word for word in command.split()] + flags
+        yield [str(model) if word == "MODEL" else word for word in command.split()] + flags(settings | {"out": out})
 
 
 def private_bytes(root: psutil.Process) -> int:
@@ -66,9 +66,9 @@ def from_python(commands: tuple[str, ...], settings: dict[str, str], out: Path) 
     logging.disable(logging.WARNING)
     times = []
     for arguments in command_lines(commands, settings, out):
-        command, _, flags = parse_arguments(arguments)
+        command, _, values = parse_arguments(arguments)
         started = time.perf_counter()
-        getattr(wisemae_ray, command)(flags)
+        getattr(wisemae_ray, command)(values)
         times.append(f"{time.perf_counter() - started:.1f} s")
     wisemae_ray.shutdown()
     return times

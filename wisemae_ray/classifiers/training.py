@@ -13,7 +13,7 @@ from wisemae_ray.classifiers.classifier import BagClassifier
 from wisemae_ray.classifiers.job import Fold, Slide
 from wisemae_ray.classifiers.model import cross_entropy
 from wisemae_ray.config.mil import MilSettings
-from wisemae_ray.precision import compute_dtype
+from wisemae_ray.precision import autocast, compute_dtype
 
 _LEAST_TILES_FOR_BFLOAT16 = 512  # Below this, casting the weights costs more than it saves.
 
@@ -41,7 +41,7 @@ def train(classifier: BagClassifier, fold: Fold, settings: MilSettings) -> Itera
     model.subtyping = fold.classes > 2 if settings.subtyping is None else settings.subtyping
     usual_tiles = min(np.mean([slide.tiles for slide in fold.train]), settings.max_bag or math.inf)
     dtype = compute_dtype(device) if usual_tiles >= _LEAST_TILES_FOR_BFLOAT16 else torch.float32
-    autocast = torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+    in_dtype = autocast(device, dtype)
     reader = BagReader(classifier, dtype)
     optimiser = torch.optim.Adam(
         model.parameters(), settings.lr * model.lr_scale, weight_decay=settings.weight_decay, fused=True
@@ -54,7 +54,7 @@ def train(classifier: BagClassifier, fold: Fold, settings: MilSettings) -> Itera
         train_losses = []
         shuffled = [fold.train[index] for index in torch.randperm(len(fold.train)).tolist()]
         for slide, bag in reader.read(shuffled, settings.max_bag):
-            with autocast:
+            with in_dtype:
                 loss = model.loss(bag, slide.label) * train_weights[slide.label]
             loss.backward()
             model.clip_gradients()
@@ -63,7 +63,7 @@ def train(classifier: BagClassifier, fold: Fold, settings: MilSettings) -> Itera
             train_losses.append(loss.detach())
 
         model.eval()
-        with torch.no_grad(), autocast:
+        with torch.no_grad(), in_dtype:
             val_losses = [
                 cross_entropy(model(bag).logits, slide.label) * val_weights[slide.label]
                 for slide, bag in reader.read(fold.val)

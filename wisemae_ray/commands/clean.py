@@ -1,7 +1,6 @@
 """`clean`: what each result takes on disk. It deletes only the results that it is told to."""
 
 from collections import Counter
-from contextlib import suppress
 
 from rich.filesize import decimal
 from upath import UPath
@@ -9,8 +8,8 @@ from upath import UPath
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, some
 from wisemae_ray.errors import InputError
-from wisemae_ray.workspace.files import as_path, file_sizes, read_json, writing_to
-from wisemae_ray.workspace.inventory import LAST_FILE
+from wisemae_ray.workspace.files import as_path, file_sizes, writing_to
+from wisemae_ray.workspace.inventory import LAST_FILE, read_latest
 
 # Splits are not among these: without them, a test patient could become a training patient.
 _KINDS = (*LAST_FILE, "samples", "exports")
@@ -39,10 +38,7 @@ def clean_workspace(config: Config) -> str:
         _delete(out / name)
         log.info("Deleted %s (%s)", name, decimal(sizes.pop(name)))
 
-    latest = {}
-    with suppress(FileNotFoundError, InputError):
-        latest = read_json(out / "latest.json")
-    in_use = {f"{kind}/{key}" for kind, keys in latest.items() for key in keys}
+    in_use = {f"{kind}/{key}" for kind, keys in read_latest(out).items() for key in keys}
     lines = [
         f"{decimal(size):>10}  {name}{'  (used by the last command)' if name in in_use else ''}"
         for name, size in sizes.most_common()

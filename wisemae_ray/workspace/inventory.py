@@ -68,10 +68,15 @@ class Inventory:
         return digest([_content_hash(self.out / "cohort.csv"), results])
 
 
+def read_latest(out: UPath) -> dict[str, list[str]]:
+    """Return the keys that the last command used, by kind. They only order and mark results, so damage costs little."""
+    with suppress(FileNotFoundError, InputError):
+        return dict(read_json(out / "latest.json"))
+    return {}
+
+
 def take_inventory(out: UPath) -> Inventory:
-    latest = {}
-    with suppress(FileNotFoundError, InputError):  # It only orders the results.
-        latest = read_json(out / "latest.json")
+    latest = read_latest(out)
     records = [(kind, path) for kind in LAST_FILE for path in sorted((out / kind).glob("*/settings.json"))]
     if not records and not (out / "cohort.csv").exists():
         raise InputError(f"{out} holds no results. Give the workspace of an earlier command with --out.")
