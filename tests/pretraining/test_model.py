@@ -9,18 +9,21 @@ from benchmarks.usual_mae import counterparts, normalise, usual_loss, usual_mode
 from tests.pretraining.helpers import PX, random_batch, tiny
 from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.pretraining.method import build_method
-from wisemae_ray.pretraining.timm_folder import save_encoder
 from wisemae_ray.pretraining.transformer import position_table
 
 
-def perturbed_autoencoder(settings, px=PX):
+def perturbed_method(settings, px=PX):
     """Biases and norms start at 0 and 1, where mixing them up would not show."""
-    model = build_method(settings, px, tiles=1, seed=0).model.autoencoder
+    method = build_method(settings, px, tiles=1, seed=0)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in method.model.parameters():
             parameter += 0.05 * torch.randn(parameter.shape, generator=generator)
-    return model
+    return method
+
+
+def perturbed_autoencoder(settings, px=PX):
+    return perturbed_method(settings, px).model.autoencoder
 
 
 @pytest.mark.parametrize(
@@ -68,15 +71,12 @@ def test_positions_list_the_column_before_the_row():
 
 @pytest.mark.parametrize(("px", "width"), [(224, 96), (48, 128)])
 def test_timm_loads_the_folder_and_gives_our_features(tmp_path, px, width):
-    settings = tiny(width=width)
-    model = perturbed_autoencoder(settings, px)
+    method = perturbed_method(tiny(width=width), px)
     pixels = random_batch(2, px=px).views[0][:, 0]
-    save_encoder(model.encoder, settings, px, 0.5, UPath(tmp_path))
+    method.export(UPath(tmp_path), 0.5)
 
     loaded = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
 
-    patches = normalise(pixels.permute(0, 3, 1, 2)).unfold(2, 16, 16).unfold(3, 16, 16).permute(0, 2, 3, 4, 5, 1)
-    indices = torch.arange((px // 16) ** 2).expand(2, -1)
-    ours = model.encoder(patches.reshape(2, -1, 768), indices)[:, 1:].mean(dim=1)
+    ours = method.features(pixels)
     torch.testing.assert_close(loaded(normalise(pixels.permute(0, 3, 1, 2))), ours, rtol=1e-4, atol=1e-4)
     assert tuple(loaded.pretrained_cfg["input_size"]) == (3, px, px)

@@ -107,6 +107,13 @@ class Method(ABC):
     def after_step(self, batch: ViewBatch, context: DistributedContext) -> None:
         """Update what the optimiser does not, alike on every worker."""
 
+    def features(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Map uint8 (tiles, px, px, 3) on the model's device to (tiles, width), as the exported encoder would.
+
+        The caller turns gradients off. Change no state here: the probe calls this between steps, on one worker.
+        """
+        raise NotImplementedError(f"pretrain.objective {self.settings.objective} gives no features while it trains")
+
     def validate(
         self, pixels: torch.Tensor, random: np.random.Generator, micro_batch: int
     ) -> tuple[float | None, np.ndarray | None]:

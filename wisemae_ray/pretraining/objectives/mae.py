@@ -78,6 +78,15 @@ class Mae(Method):
     def encode(self, part: ViewBatch) -> Tensor:
         return self.model.autoencoder.encode(part.views[0].flatten(0, 1), part.masks.flatten(0, 1))
 
+    def features(self, pixels: Tensor) -> Tensor:
+        import torch
+
+        from wisemae_ray.pretraining.model import pick_patches
+
+        model = self.model.autoencoder
+        indices = torch.arange(self.shape.patches, device=pixels.device).expand(len(pixels), -1)
+        return model.encoder(model.normalise(pick_patches(pixels, indices)), indices)[:, 1:].mean(dim=1)
+
     def validate(self, pixels: Tensor, random: np.random.Generator, micro_batch: int) -> tuple[float, np.ndarray]:
         from wisemae_ray.pretraining.reconstruction import reconstruct
 
