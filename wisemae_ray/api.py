@@ -69,7 +69,7 @@ def inspect(*config: ConfigSource, **settings: Any) -> str:
 
 
 def qc(*config: ConfigSource, **settings: Any) -> UPath:
-    """Measure every slide, and flag those that are blurred, marked, folded, faded or unlike the rest."""
+    """Flag the slides that are blurred, marked, folded, faded or unlike the rest."""
     return execute("qc", *config, **settings).path
 
 
@@ -84,12 +84,12 @@ def pretrain(*config: ConfigSource, **settings: Any) -> UPath:
 
 
 def embed(*config: ConfigSource, **settings: Any) -> UPath:
-    """Turn each slide into a bag of features."""
+    """Turn each slide into a bag of features, one vector for each tile."""
     return execute("embed", *config, **settings).path
 
 
 def mil(*config: ConfigSource, **settings: Any) -> UPath:
-    """Train and evaluate slide classifiers."""
+    """Train and test slide models of classes, grades, numbers or survival."""
     return execute("mil", *config, **settings).path
 
 
@@ -109,7 +109,7 @@ def sweep(*config: ConfigSource, **settings: Any) -> UPath:
 
 
 def run(*config: ConfigSource, **settings: Any) -> UPath:
-    """Do the whole job: mil, then report."""
+    """Go from slides or features to tested models, and write the report."""
     return execute("run", *config, **settings).path
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from wisemae_ray import __version__, api
-from wisemae_ray.config.help import describe_settings
+from wisemae_ray.commands.usage import command_help, overview
 from wisemae_ray.config.loading import settings_tree, unknown_setting
 from wisemae_ray.errors import LOG_NOTE, InputError
 
@@ -23,26 +23,19 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `wisemae --help`.")
 
-    def format_help(self) -> str:
-        commands = [
-            f"  {name:<10}{inspect.cleandoc(getattr(api, name).__doc__).splitlines()[0]}" for name in api.COMMANDS
-        ]
-        return "\n".join(
-            [
-                "usage: wisemae COMMAND [--config FILE.yaml]... [--section.setting VALUE]...\n",
-                "commands (each first does the upstream work that it lacks):",
-                *commands,
-                "\nsettings (flags win over files, and later files over earlier ones):",
-                "--config cpu is built in: a small model and a short schedule, for a machine without a GPU.",
-                describe_settings(),
-                "\nexit status: 0 done; 2 bad settings or inputs; 3 done, but some slides failed; 1 anything else\n",
-            ]
-        )
+
+def _summary(command: str) -> str:
+    return inspect.cleandoc(getattr(api, command).__doc__).splitlines()[0]
+
+
+def _help(command: str | None) -> str:
+    return command_help(command, _summary(command)) if command else overview({c: _summary(c) for c in api.COMMANDS})
 
 
 def parse_arguments(arguments: Sequence[str]) -> tuple[str, list[str], dict[str, Any]]:
-    parser = _Parser(prog="wisemae", allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    parser.add_argument("command", choices=api.COMMANDS)
+    parser = _Parser(prog="wisemae", add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    wants_help = not arguments or bool({"-h", "--help"} & set(arguments))
+    parser.add_argument("command", choices=api.COMMANDS, nargs="?" if wants_help else None, default=None)
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("--config", action="append", default=[])
     for name, setting in settings_tree().items():
@@ -52,7 +45,10 @@ def parse_arguments(arguments: Sequence[str]) -> tuple[str, list[str], dict[str,
         elif setting.accepts(bool):
             options = {"nargs": "?", "const": "true"}
         parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), dest=name, **options)
-    parsed, unknown = parser.parse_known_args(arguments or ["--help"])
+    parsed, unknown = parser.parse_known_args([word for word in arguments if word not in ("-h", "--help")])
+    if wants_help:
+        print(_help(parsed.command), end="")
+        parser.exit()
     if unknown:
         if unknown[0].startswith("--"):
             raise unknown_setting(unknown[0][2:].partition("=")[0])

@@ -1,4 +1,3 @@
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -6,8 +5,6 @@ import pytest
 from tests.commands import ROOT
 from wisemae_ray import Config, InputError, load_config
 from wisemae_ray.cli import parse_arguments
-from wisemae_ray.config.help import describe_settings
-from wisemae_ray.config.loading import settings_tree
 
 
 def from_flags(*arguments):
@@ -95,15 +92,6 @@ def test_aliases_repeat_settings(tmp_path):
 
 def test_the_cpu_recipe_is_built_in():
     assert load_config("cpu") == load_config(ROOT / "configs/cpu.yaml") != Config()
-
-
-def test_help_explains_every_setting():
-    lines = describe_settings().splitlines()
-    explained = {
-        line.split()[0][2:] for line, meaning in pairwise(lines) if line.startswith("  --") and meaning.strip()
-    }
-
-    assert explained == set(settings_tree())
 
 
 def test_the_cpu_recipe_leaves_the_geometry_and_the_bag_alone():

@@ -6,28 +6,29 @@ from wisemae_ray.config.checks import operational, require, require_between
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneSettings:
-    """Training an encoder and a head together. The defaults are MAE's recipe."""
+    """How an encoder and a classifier are trained together. The defaults follow the recipe of MAE."""
 
     epochs: int = 100
-    """Most passes over the training tiles."""
+    """The most passes over the training tiles."""
     patience: int = 20
     """Stop after this many epochs without a lower validation loss."""
     batch_size: int = 1024
-    """Tiles in a step."""
+    """The number of tiles in a training step."""
     lr: float = 5e-4
-    """Peak learning rate for a batch of 256 tiles. It grows in proportion to the batch."""
+    """The peak learning rate for a batch of 256 tiles. It grows in proportion to the batch."""
     layer_decay: float = 0.65
-    """Each layer's learning rate as a share of the next one's."""
+    """Each layer's learning rate, as a share of that of the layer after it."""
     augment: Literal["mae", "flips"] = "mae"
-    """Crops, RandAugment, erasing, mixup and CutMix; or only flips and turns, which suits short runs."""
+    """`mae` uses random crops, RandAugment, erasing, mixup and CutMix. `flips` only flips and turns the tiles, which
+    suits short runs."""
     seeds: int = 1
-    """Runs to average over."""
+    """The number of trainings to average over."""
     tiles_per_slide: int = 128
-    """Tiles sampled from each slide."""
+    """The number of tiles that are sampled from each slide."""
     bag_size: int = 16
-    """Tiles of one slide whose mean feature is a training example."""
+    """The number of a slide's tiles whose mean feature makes one training example."""
     micro_batch: int | None = operational(None)
-    """Tiles in memory at once. By default 128 on a GPU and 32 on a CPU."""
+    """The most tiles to hold in memory at once. By default it is 128 on a GPU and 32 on a CPU."""
 
     def __post_init__(self) -> None:
         require_between("finetune.epochs", self.epochs, 1, 100_000)

@@ -1,33 +1,41 @@
-"""The settings as `--help` lists them, from their docstrings."""
+"""The settings in words, from their docstrings, for `--help` and the manual."""
 
-import textwrap
 import typing
+from dataclasses import dataclass
 from functools import cache
 
 import docstring_parser
 
 from wisemae_ray.config.checks import default_of
-from wisemae_ray.config.loading import Setting, settings_tree
+from wisemae_ray.config.loading import settings_tree
 
 
-def describe_settings() -> str:
-    entries = []
-    for name, setting in settings_tree().items():
-        options = (setting.hint, *typing.get_args(setting.hint))
-        choices = [typing.get_args(hint) for hint in options if typing.get_origin(hint) is typing.Literal]
-        heading = f"  --{name} {'|'.join(choices[0])}" if choices else f"  --{name}"
-        meaning = textwrap.fill(
-            _meanings(setting.section)[setting.field.name], 100, initial_indent=" " * 6, subsequent_indent=" " * 6
-        )
-        entries.append(f"{heading}{_default(setting)}\n{meaning}")
-    return "\n".join(entries)
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    name: str
+    choices: tuple[str, ...]
+    default: str  # As it is typed, or empty if the setting is unset.
+    meaning: str
 
 
-def _default(setting: Setting) -> str:
-    value = default_of(setting.field)
+def describe(name: str) -> Description:
+    setting = settings_tree()[name]
+    options = (setting.hint, *typing.get_args(setting.hint))
+    choices = [word for hint in options if typing.get_origin(hint) is typing.Literal for word in typing.get_args(hint)]
+    return Description(
+        name=name,
+        choices=(*choices, *(("true", "false") if choices and setting.accepts(bool) else ())),
+        default=_typed(default_of(setting.field)),
+        meaning=" ".join(_meanings(setting.section)[setting.field.name].split()),
+    )
+
+
+def _typed(value: object) -> str:
     if isinstance(value, list | tuple):
-        value = ",".join(map(str, value))
-    return "" if value in (None, "", {}) else f" (default: {str(value).lower()})"
+        return (":" if isinstance(value, tuple) else ",").join(map(_typed, value))
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "" if value in (None, {}) else str(value).lower()
 
 
 @cache

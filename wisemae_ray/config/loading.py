@@ -112,7 +112,7 @@ def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def unknown_setting(name: str) -> InputError:
     same_field = [known for known in settings_tree() if known.endswith(f".{name}")]
     close = same_field or difflib.get_close_matches(name, settings_tree(), n=1)
-    advice = f"Did you mean {' or '.join(close)}?" if close else "`wisemae --help` lists them."
+    advice = f"Did you mean {' or '.join(close)}?" if close else "`wisemae COMMAND --help` lists them."
     return InputError(f"{name} is not a setting. {advice}")
 
 

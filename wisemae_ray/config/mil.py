@@ -33,36 +33,42 @@ def levels_of(model: str) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class MilSettings:
-    """The slide classifiers."""
+    """The slide models, which learn from bags of tile features (multiple-instance learning)."""
 
     models: list[str] = field(default_factory=lambda: ["wise"])
-    """Any of wise, max, mean, abmil, clam_sb, clam_mb, transmil, dtfd, dsmil, hagmil, wikg."""
+    """The models to train: any of wise, max, mean, abmil, clam_sb, clam_mb, transmil, dtfd, dsmil, hagmil, wikg."""
     unit: Literal["auto", "slide", "patient"] = "auto"
-    """A bag is one slide, or all of a patient's slides. auto is patient for survival, and slide otherwise."""
+    """Whether a bag is one slide or all of a patient's slides. `auto` takes patients for survival, and otherwise
+    slides."""
     recipe: Literal["fast", "paper"] = "fast"
-    """fast trains on batches of sampled tiles. paper takes one whole bag a step, on CLAM's schedule."""
+    """`fast` trains on batches of sampled tiles. `paper` takes one whole bag in each step, as CLAM does."""
     seeds: int = 3
-    """Times that each model is trained."""
+    """The number of times that each model is trained, each time with another seed."""
     epochs: int | None = None
-    """Passes over the training slides: 12 with the fast recipe, and at most 200 with the paper's."""
+    """The number of passes over the training slides. By default it is 12 with `fast`, and at most 200 with `paper`."""
     min_epochs: int | None = None
-    """Passes before training may stop early: 50 with the paper's recipe. The best epoch is kept, even if sooner."""
+    """The number of epochs before training may stop early, which is 50 with `paper`. The best epoch is kept even if it
+    came sooner."""
     patience: int | None = None
-    """Stop after this many passes without a lower validation loss: 20 with the paper's recipe. fast never stops."""
+    """Stop after this many epochs without a lower validation loss. By default it is 20 with `paper`, and `fast` does
+    not stop early."""
     lr: float | None = None
-    """The learning rate: each model's own with the fast recipe, and 2e-4 with the paper's. hagmil takes a twentieth."""
+    """The learning rate. By default each model has its own with `fast`, and it is 2e-4 with `paper`. `hagmil` takes a
+    twentieth of it."""
     weight_decay: float | None = None
-    """AdamW's 0.1 or 1 with the fast recipe, and Adam's 1e-5 with the paper's."""
+    """The weight decay. By default it is 0.1 or 1 with `fast` (AdamW), and 1e-5 with `paper` (Adam)."""
     max_bag: int | None = None
-    """Most tiles of a slide in a training step, drawn anew each time. Evaluation sees all."""
+    """The most tiles of a bag in a training step, drawn anew each time. Predictions always use all tiles."""
     balance_classes: bool | None = None
-    """Weigh the loss so that each class counts the same. The fast recipe does, and the paper's does not."""
+    """Weight the loss so that every class counts the same. By default `fast` does, and `paper` does not."""
     site_robust: bool | Literal["auto"] = "auto"
-    """Discount what differs between hospitals. With the fast recipe, auto does where that helps on held-out sites."""
+    """Discount what differs between hospitals. With `auto`, the `fast` recipe does so where that helps on held-out
+    sites."""
     subtyping: bool | None = None
-    """Every class is a kind of tumour, which CLAM's instance loss can use. By default, with three classes or more."""
+    """Tell CLAM's instance loss that every class is a kind of tumour. By default this is assumed from three classes
+    on."""
     search: dict[str, list[float]] = field(default_factory=dict)
-    """Values of lr, weight_decay or max_bag to choose between on validation: {lr: [1e-4, 1e-3]}."""
+    """Values of `lr`, `weight_decay` or `max_bag` to choose between on validation, as in `{lr: [1e-4, 1e-3]}`."""
 
     def __post_init__(self) -> None:
         require(len(self.models) > 0, "mil.models", self.models, "one model or more")

@@ -18,27 +18,27 @@ OBJECTIVE_SETTINGS = (
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings:
-    """The masked autoencoder and its schedule."""
+    """The encoder that is pretrained on your tiles, its objective and its schedule."""
 
     model: Literal["tiny", "small", "base", "large"] = "base"
-    """Size of the ViT."""
+    """The size of the vision transformer (ViT)."""
     depth: int | None = None
-    """Blocks of the encoder, in place of the size's own."""
+    """The number of blocks in the encoder, if it should differ from that of `pretrain.model`."""
     width: int | None = None
-    """Features of the encoder, in place of the size's own. A multiple of 32."""
+    """The encoder's width, if it should differ from that of `pretrain.model`. It is a multiple of 32."""
     decoder_depth: int = 4
-    """Blocks of the decoder."""
+    """The number of blocks in the decoder."""
     decoder_width: int | None = None
-    """Features of the decoder, in place of the size's own. A multiple of 32."""
+    """The decoder's width, if it should differ from that of `pretrain.model`. It is a multiple of 32."""
     init: str | None = operational(None)  # The key holds the digest of its weights, not its path.
     """Weights to start from: an earlier OUT/encoders/KEY, with its decoder, or a timm ViT of the same size."""
 
     objective: Literal[OBJECTIVES] = "mae"  # type: ignore[valid-type]
     """`mae` is reconstruction alone, `contrastive` adds InfoNCE, and `gcmae` GCMAE's memory bank."""
     mask_ratio: float = 0.75
-    """Share of patches that are hidden."""
+    """The share of a tile's patches that are hidden from the encoder."""
     norm_pix: bool = False
-    """Standardise each target patch by its own mean and spread."""
+    """Standardise each patch that is to be reconstructed by its own mean and spread."""
     contrastive_weight: float = 0.1
     """Weight of the InfoNCE or memory-bank term beside the reconstruction error."""
     temperature: float | None = None
@@ -46,33 +46,34 @@ class PretrainSettings:
     contrastive_group: int = 128
     """Tiles of a batch that serve as each other's negatives in `contrastive`."""
     min_crop: float = 0.2
-    """Least share of a tile's area that a random crop covers."""
+    """The smallest share of a tile's area that a random crop covers."""
     stain_jitter: float = 0.0
     """Strength of the random change to haematoxylin, eosin and DAB; 0.05 is light and 0.2 strong."""
 
     epochs: int = 300
-    """Passes over the tiles."""
+    """The number of passes over the tiles."""
     max_steps: int | None = None
-    """Most optimiser steps; the schedule shrinks to fit."""
+    """The most training steps. The schedule shrinks to fit them."""
     batch_size: int = 1024
-    """Tiles in a step, over all workers."""
+    """The number of tiles in a step, counted over all workers."""
     lr: float = 1e-4
-    """Peak learning rate."""
+    """The peak learning rate."""
     weight_decay: float = 0.05
-    """AdamW's decay. Biases and norms have none."""
+    """AdamW's weight decay. It does not apply to biases and norms."""
     warmup: float = 40 / 300
-    """Share of the steps in which the rate rises to its peak."""
+    """The share of the steps during which the learning rate rises to its peak."""
 
     micro_batch: int | None = operational(None)
-    """Most tiles that a worker holds in memory at once; what fits unless given. Gradients accumulate."""
+    """The most tiles that a worker holds in memory at once. By default it takes what fits. The batch stays the same,
+    since gradients are accumulated."""
     precision: Literal["auto", "float32"] = operational("auto")
     """`auto` computes in bfloat16 where the hardware is faster with it."""
     fused: bool = operational(True)
     """Use fused Triton kernels and CUDA graphs on GPUs with bfloat16. They need a C compiler."""
     checkpoint_every: int = operational(1000)
-    """Steps between checkpoints. One is also written at least every ten minutes."""
+    """The number of steps between checkpoints. One is also written at least every ten minutes."""
     slides: str | list[str] | None = operational(None)
-    """Another cohort to pretrain on, for transfer."""
+    """The slides of another cohort, to pretrain on in place of the study's own."""
     keep: bool = operational(False)
     """Keep the encoders that these settings made earlier, although the slides have changed or the tiles are deleted."""
     again: bool = operational(False)

@@ -17,66 +17,71 @@ MAX_TRAININGS = 100_000
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """All settings of a command."""
+    """The inputs, the question and the way that a command runs."""
 
     slides: str | list[str] | None = None
-    """Folder (searched recursively), file or glob, or a list of them. Local or a URI."""
+    """The slides, as a folder, a file, a glob or a list of these. Folders are searched at any depth, and may be local
+    or at `s3://` or `gs://`."""
     exclude_slides: list[str] = field(default_factory=list)
-    """Slides to leave out: their names, or a file that lists them. Of a qc.csv, the slides with flags."""
+    """Slides to leave out. Give their names, a file that lists them, or a `qc.csv` to leave out every flagged slide."""
     out: str = "runs"
-    """The workspace. Local or a URI."""
+    """The workspace, which is the folder or bucket that holds all results."""
     labels: str | list[str] | None = None
-    """A table of labels, or a list of tables."""
+    """The table of labels or clinical data, or a list of such tables."""
     label_pattern: str | None = None
-    """Regular expression that takes the label from a slide's path where no table gives one."""
+    """A regular expression that takes the label from a slide's path, for slides that no table labels."""
     slide_column: str | list[str] | None = None
-    """Column of slide IDs, or absent. With several tables, a list of COLUMN or TABLE:COLUMN. By default it is found."""
+    """The column that names the slides, or `absent` if there is none. It is found by its header unless you give it.
+    With several tables, give a list of `COLUMN` or `TABLE:COLUMN`."""
     label_column: str | list[str] | None = None
-    """Column of labels, given as slide_column is. Several columns are several targets."""
+    """The column to predict. It is found by its header unless you give it. Each of several gets a model of its own."""
     patient_column: str | list[str] | None = None
-    """Column of patient IDs, given as slide_column is. With absent, the table has no patients."""
+    """The column that names the patients, written like `slide_column`."""
     label_kind: str = "auto"
-    """class, ordinal or number. With auto, more than 20 different numbers are a number, and all else is a class."""
+    """Whether the labels are a `class`, an `ordinal` grade or a `number`. With `auto`, they are classes unless the
+    column holds more than 20 different numbers."""
     time_column: str | list[str] | None = None
-    """Column of survival times. Give two if the times of events and of follow-up stand apart."""
+    """The column of survival times. Give two if the table keeps times to an event and to last follow-up apart."""
     event_column: str | None = None
-    """Column that marks the patients who had the event."""
+    """The column that marks the patients who had the event, such as death."""
     censored_column: str | None = None
-    """In its place, a column that marks the patients who had none."""
+    """The column that marks the patients who had no event. Give either this or `event_column`."""
     targets: dict[str, TargetSettings] = field(default_factory=dict)
-    """Named targets, with the five settings above, an order of its values, and a map that merges or drops values."""
+    """Several things to predict, by name. Each takes `label_column` and `label_kind` or the survival columns, an
+    `order` of its values, and a `map` that merges or drops values."""
     covariates: list[str] = field(default_factory=list)
-    """Columns for a clinical model, which the slides are compared with."""
+    """Clinical columns, such as age and stage. A model of these alone is fitted, to show what the slides add."""
     subgroups: list[str] = field(default_factory=list)
-    """Columns to break the results down by."""
+    """Columns by which the scores are also broken down, such as sex or site."""
     default_mpp: float | None = None
-    """Microns per pixel of slides that state none. It is never guessed."""
+    """The microns per pixel of slides whose files state no scale. Without it, such slides fail."""
     encoder: str | None = None
-    """Pretrain nothing, and use a short or timm name, hf-hub:NAME, a folder, FILE.py:FUNCTION, random:NAME."""
+    """An existing encoder, to use in place of pretraining one. Give a name from `wisemae encoders`, a timm name,
+    `hf-hub:OWNER/NAME`, a folder, `FILE.py:FUNCTION` or `random:NAME`."""
     allow_seen_patients: bool = False
-    """Go on although the encoder was pretrained on test patients. The results are marked."""
+    """Go on although the encoder or the model has learnt from test patients. The scores may then be too high."""
     features: str | None = None
-    """Folder of existing feature files: start at the classifiers."""
+    """A folder of feature files, such as TRIDENT's, CLAM's or STAMP's, to use in place of slides."""
     tile_folder: str | None = None
-    """Labelled tile images, for probe and finetune."""
+    """A folder of labelled tile images, to use in place of slides in `pretrain`, `probe` and `finetune`."""
     test_folder: str | None = None
-    """The test images that go with tile_folder."""
+    """A separate folder of test images for `tile_folder`."""
     model: str | None = None
-    """The model folder that predict uses."""
+    """The folder of the trained model that `predict` uses."""
     to: Literal["clam", "stamp", "qupath"] | None = None
     """The tool that export writes files for."""
     delete: list[str] = field(default_factory=list)
-    """The results that clean deletes, each as KIND/KEY."""
+    """The results that `clean` deletes, each written as `KIND/KEY`."""
     port: int | None = None
-    """The port that view listens on. By default, any that is free."""
+    """The port on which `view` listens. By default it takes any free port."""
     seed: int = 0
-    """Seed of selection, pretraining and the classifiers."""
+    """The random seed of tile selection, pretraining and the slide models. The split has its own, `split.seed`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """With auto, GPUs are used if there are any. With cuda, a cluster is asked for them."""
+    """Where to compute. `auto` uses GPUs if there are any, and `cuda` insists on them."""
     workers: int | None = None
-    """Most worker processes at once. By default, all that fit."""
+    """The most worker processes to run at once. By default, as many run as fit."""
     debug: bool = False
-    """Print tracebacks and the workers' output. They always go to OUT/logs."""
+    """Print tracebacks and the workers' output. Both always go to the log in `OUT/logs`."""
 
     external: ExternalSettings = field(default_factory=ExternalSettings)
     tiles: TileSettings = field(default_factory=TileSettings)

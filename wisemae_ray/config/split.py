@@ -7,22 +7,25 @@ from wisemae_ray.config.checks import require, require_between
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSettings:
-    """How patients are divided into train, validation and test."""
+    """How patients are divided into training, validation and test sets."""
 
     by: Literal["patient", "site"] = "patient"
-    """What is kept together."""
+    """Whether to hold out patients or whole sites. A patient's slides always stay together."""
     ratios: tuple[float, float, float] = (7, 1, 2)
-    """Shares of train, validation and test. With 1:0:0, a final model learns from everybody."""
+    """The shares of patients for training, validation and test. With `1:0:0`, a final model learns from everybody."""
     folds: int = 1
-    """With more than one, every patient is tested once, and each fold has its own encoder."""
+    """The number of cross-validation folds. With more than one, every patient is tested once, and any pretraining is
+    repeated for each fold."""
     seed: int = 0
-    """Seed of the split."""
+    """The random seed of the split."""
     file: str | list[str] | None = None
-    """Your own split, or a list with one file for each fold. Validation is carved from train if it has none."""
+    """A table that holds your own split, or a list with one file for each fold. If it has no validation set, one is
+    taken from the training set."""
     test_pattern: str | None = None
-    """Regular expression: slides whose path matches are the test set."""
+    """A regular expression. The slides whose paths match it are the test set."""
     on_overlap: Literal["error", "drop"] = "error"
-    """For a patient in two of your splits: stop, or keep only the most held-out slides."""
+    """What to do if your own split has a patient in two sets. `error` stops, and `drop` keeps only the patient's test
+    slides, or else their validation slides."""
 
     def __post_init__(self) -> None:
         are_shares = (

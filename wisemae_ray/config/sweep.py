@@ -6,16 +6,16 @@ from wisemae_ray.config.checks import require, require_between
 
 @dataclass(frozen=True, kw_only=True)
 class SweepSettings:
-    """What `sweep` varies. Every variant is crossed with every point of the grid."""
+    """What `sweep` varies. Every named variant is run with every combination of the grid's values."""
 
     grid: dict[str, list[Any]] = field(default_factory=dict)
-    """Values to try for each setting, as in {tiles.wavelet: [haar, db4]}."""
+    """The values to try for each setting, as in `{tiles.wavelet: [haar, db4]}`."""
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Named sets of settings, as in {resnet: {encoder: resnet50.a1_in1k}, ours: {}}."""
+    """Named sets of settings to compare, as in `{resnet: {encoder: resnet50.a1_in1k}, ours: {}}`."""
     score_by: list[Literal["mil", "probe", "finetune"]] = field(default_factory=lambda: ["mil"])
-    """How each variant is judged."""
+    """How each variant is evaluated: by any of `mil`, `probe` and `finetune`."""
     max_concurrent: int | None = None
-    """Most pretrainings at once. By default, as many as there are GPUs."""
+    """The most pretrainings to run at once. By default, there is one for each GPU."""
 
     def __post_init__(self) -> None:
         require(bool(self.score_by), "sweep.score_by", self.score_by, "one or more of mil, probe and finetune")

@@ -33,14 +33,14 @@ class TargetSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ExternalSettings:
-    """Another cohort, which is only tested on."""
+    """An external cohort, such as another hospital's, which is tested and never trained on."""
 
     slides: str | list[str] | None = None
-    """Slides of another cohort, which are scored in the same result as the split external."""
+    """The external cohort's slides. Their scores appear in the same result, as the split `external`."""
     features: str | None = None
-    """That cohort's feature files, if the study starts from features."""
+    """The external cohort's feature files, if the study starts from `features`."""
     labels: str | list[str] | None = None
-    """That cohort's tables, with the same column names. By default, those of labels."""
+    """The external cohort's table, with the same column names as the study's. By default, `labels` serves both."""
 
     def __post_init__(self) -> None:
         require(not (self.slides and self.features), "external.slides", self.slides, "left out with external.features")

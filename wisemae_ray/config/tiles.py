@@ -9,38 +9,41 @@ class TileSettings:
     """How regions are scored and selected, and how tiles are cut."""
 
     mpp: float | None = None
-    """Microns per pixel of a tile. By default 0.25, which is 40x. A supplied encoder brings its own, or gets 0.5."""
+    """The scale of a tile in microns per pixel. By default it is 0.25, which is 40x. With `encoder`, it is that
+    encoder's own scale, or 0.5 if it states none."""
     score_mpp: float = 1.0
-    """Microns per pixel at which regions are scored: 1.0 is 10x."""
+    """The microns per pixel at which regions are scored. 1.0 is 10x."""
     size: int = 224
-    """Side of a tile and of a scored region, in pixels."""
+    """The side of a tile, and of a scored region, in pixels."""
     wavelet: str = "db4"
-    """Any discrete wavelet of PyWavelets."""
+    """The wavelet that scores the regions. Any discrete wavelet of PyWavelets will do."""
     keep: float = 0.2
-    """Share of a slide's tissue regions to select, rounded up."""
+    """The share of a slide's tissue regions to select. Their number is rounded up."""
     max_per_slide: int | None = None
-    """Most tiles to take from one slide."""
+    """The most tiles to take from one slide. The best regions come first."""
     strategy: Literal["wavelet", "random", "diverse"] = "wavelet"
-    """Select by energy, at random, or by energy and difference from each other."""
+    """`wavelet` selects the regions of highest energy, and `random` is its control. `diverse` selects regions of high
+    energy that also differ from each other."""
     children: Literal["all", "center"] = "all"
-    """Cut all tissue tiles under a region, or its central one."""
+    """Whether to cut all tissue tiles of a selected region, or only its central one."""
     min_tissue: float = 0.25
-    """Share of a region, and of a tile, that must be tissue."""
+    """The share of a region, and of a tile, that must be tissue."""
     exclude_ink: bool = True
-    """Leave out what is taken for a pen's marks. Without it, only black is left out."""
+    """Leave out what looks like pen marks. If this is false, only black is left out."""
     colour: Literal["stored", "icc", "macenko", "reinhard"] = "stored"
-    """Keep the tiles' colours, apply the scanner's profile, or normalise the stain of each slide."""
+    """`stored` keeps the file's colours, and `icc` applies the scanner's colour profile. `macenko` and `reinhard`
+    normalise each slide's stain."""
     # A slide's fingerprint covers the content of its files in these folders, so the key need not hold a path.
     include_areas: str | None = operational(None)
-    """Folder of QuPath GeoJSON files, ID.geojson: only the areas drawn there are used."""
+    """A folder of QuPath annotations, one `ID.geojson` for each slide. Only the areas drawn there are used."""
     exclude_areas: str | None = operational(None)
-    """Folder of QuPath GeoJSON files, ID.geojson: the areas drawn there are left out."""
+    """A folder of QuPath annotations, named `ID.geojson`. The areas drawn there are left out."""
     reader: Literal["auto", "cucim", "tifffile", "openslide"] = operational("auto")
-    """Library that decodes slides."""
+    """The library that decodes the slides."""
     enlarge: bool = operational(False)
-    """Go on even if most slides are coarser than tiles.mpp and must be enlarged."""
+    """Go on even if most slides are coarser than `tiles.mpp` and must be enlarged."""
     stall_timeout_s: float = operational(600.0)
-    """Give a slide up when reading it makes no progress for this long."""
+    """Give a slide up if reading it makes no progress for this many seconds."""
 
     @property
     def tile_mpp(self) -> float:
