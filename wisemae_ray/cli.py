@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 
 from wisemae_ray import __version__, api
 from wisemae_ray.commands.usage import command_help, overview
-from wisemae_ray.config.loading import settings_tree, unknown_setting
+from wisemae_ray.config.loading import ConfigSource, settings_tree, unknown_setting
 from wisemae_ray.errors import LOG_NOTE, InputError
+from wisemae_ray.runtime.collector import collect_less_often
 
 DONE, FAILED, BAD_INPUT, SLIDES_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -69,17 +70,25 @@ def _run(arguments: Sequence[str]) -> int:
         print(getattr(api, command)(*files, flags))
         return DONE
     if command == "view":
-        with api.view(*files, flags) as viewer, suppress(KeyboardInterrupt):
-            print(viewer.url, flush=True)
-            print("Open this address in a browser. Ctrl-C stops the viewer.", file=sys.stderr)
-            viewer.wait()
+        _serve(*files, flags)
         return DONE
     outcome = api.execute(command, *files, flags)
     print(outcome.path, flush=True)
+    if command == "demo" and sys.stdin and sys.stdin.isatty() and sys.stdout.isatty() and not os.environ.get("CI"):
+        api.shutdown()
+        _serve(*files, flags, {"out": str(outcome.path.parents[1])})
     return FAILED if outcome.failed_variants else SLIDES_FAILED if outcome.failed_slides else DONE
 
 
+def _serve(*config: ConfigSource) -> None:
+    with api.view(*config) as viewer, suppress(KeyboardInterrupt):
+        print(viewer.url, flush=True)
+        print("Open this address in a browser. Ctrl-C stops the viewer.", file=sys.stderr)
+        viewer.wait()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
+    collect_less_often()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # An ASCII locale has no µ or ×, and a path must keep its bytes.
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")

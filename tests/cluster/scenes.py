@@ -49,7 +49,7 @@ def pretrain(out, name, **settings):
     cluster.connect(config)
     from wisemae_ray.runtime import trainers
 
-    trainers.TorchConfig = partial(ray.train.torch.TorchConfig, backend="gloo")
+    trainers._tcp_rendezvous = partial(ray.train.torch.TorchConfig, backend="gloo")
     trainers._worker = lambda _: note_gpus(f"{out}/{name}")
     result = Result(as_path(out), "encoders", name, {})
     job = PretrainJob(config.pretrain, 0, (), (), result.folder, 224, None)

@@ -5,7 +5,11 @@ import ctypes
 import json
 import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
+import psutil
 import pytest
 import requests
 import torch
@@ -103,6 +107,24 @@ def test_what_is_free_and_whose_actors_live(config):
     wait_until(lambda: look("cpu").free[0].get("CPU", 0) == cores - 1, 60, "its core to be taken")
     ray.kill(holder)
     wait_until(lambda: not ray_internals.has_live_actor("Holder"), 60, "its end")
+
+
+def test_workers_have_the_users_home_and_the_dashboard_process_has_a_private_one(config):
+    connect(config)
+    import ray
+
+    started = {" ".join(child.cmdline()): child for child in psutil.Process().children()}
+    (dashboard,) = (child for line, child in started.items() if "dashboard/dashboard.py" in line)
+
+    assert ray.get(ray.remote(lambda: os.environ["HOME"]).remote()) == str(Path.home())
+    assert Path(dashboard.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
+    assert not any("/monitor.py" in line for line in started)
+
+
+def test_ray_trains_controller_is_spared_torch():
+    script = "import sys, wisemae_ray.runtime.trainers; sys.exit('torch' in sys.modules)"
+
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_workers_are_not_nice_and_their_warnings_output_and_exceptions_arrive(config, tmp_path, capsys):

@@ -1,13 +1,17 @@
 import re
 import shutil
+import sys
 
 import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import requests
 from sklearn.metrics import roc_auc_score
 
 from tests.commands import BRIEF, flags, wisemae
+from wisemae_ray.cli import main
+from wisemae_ray.viewer.server import Viewer
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
@@ -61,6 +65,27 @@ def test_ray_is_started_once_says_nothing_and_is_gone_afterwards(demo):
     assert demo.run.err.count("Starting Ray") == 1
     assert not re.search(r"pid=|\.cc:\d|INFO|WARNING|Warning|Traceback|ray\.\w+", demo.run.err), demo.run.err
     assert demo.run.processes() == []
+
+
+def test_at_a_terminal_the_demo_ends_in_the_viewer(finished, no_ray, monkeypatch, capsys):
+    pages = []
+
+    def look_and_stop(viewer):
+        pages.append(requests.get(viewer.url, timeout=60, proxies={"http": ""}))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Viewer, "wait", look_and_stop)
+    monkeypatch.setattr("wisemae_ray.api.shutdown", lambda: None)  # Other tests share a Ray.
+    for stream in (sys.stdin, sys.stdout):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+
+    for under_ci in ("true", ""):
+        monkeypatch.setenv("CI", under_ci)
+        assert main(["demo", "--out", str(finished.out)]) == 0
+
+    said = capsys.readouterr()
+    assert [(page.status_code, page.url) for page in pages] == [(200, said.out.splitlines()[-1])]
+    assert f"wisemae view --out {finished.out}" in said.err
 
 
 def test_open_sockets_are_on_loopback(demo):

@@ -68,3 +68,9 @@ def text_table(columns: dict[str, Sequence[object]]) -> pd.DataFrame:
 def counted(what: str, names: Sequence[str]) -> list[str]:
     """Return a note that counts and names things, or no note if there are none."""
     return [f"{what} ({len(names):,}): {some(names)}."] if names else []
+
+
+def most_held_out(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """With folds, a case is tested in one and trained on in others. Keep the rows of its most held-out split."""
+    place = rows["split"].map({split: at for at, split in enumerate([*SPLITS, EXTERNAL])})
+    return rows[place == place.groupby([rows[key] for key in keys]).transform("max")]

@@ -1,6 +1,7 @@
 """The commands, as the command line and the Python API both run them. Each is a target, as in make."""
 
 import glob
+import shlex
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -86,6 +87,8 @@ def _last_result(reached: Progress) -> UPath:
 def _run(config: Config) -> Outcome:
     outcome = _study_command("mil", config)
     log.info("Report: %s", _report(config).path)
+    if config.slides:
+        log.info("To browse the slides and their heatmaps: wisemae view --out %s", shlex.quote(config.out))
     return outcome
 
 

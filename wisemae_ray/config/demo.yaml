@@ -7,7 +7,7 @@ pretrain:
   decoder_depth: 1
   decoder_width: 64
   batch_size: 32
-  max_steps: 100
+  max_steps: 60
   lr: 2e-3
 mil:
   epochs: 30

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from wisemae_ray.cohort.records import most_held_out
 from wisemae_ray.evaluation.cases import mean_cases
 from wisemae_ray.evaluation.stored import StoredScores
 from wisemae_ray.reporting.blocks import MOST_LISTED, Cell, TextTable, nouns_for
 from wisemae_ray.targets.target import SPLIT_TITLES
 
 SPLIT_WORDS = {"train": "training", **SPLIT_TITLES}
-_BEST_FIRST = ["test", "external", "val"]  # With folds, a slide is in several splits.
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,7 @@ def slide_list(scores: StoredScores, cohort: pd.DataFrame | None, lost: Mapping[
     if (means["slide_id"] == means["patient"]).all():  # Each slide of a patient's bag gets that patient's prediction.
         means = means.merge(studied["patient"].reset_index(name="patient"), "left", "patient", suffixes=("_of_bag", ""))
         means = means.assign(slide_id=means["slide_id"].fillna(means["patient"]))
-    place = means["split"].map(_BEST_FIRST.index)
-    means = means[place == place.groupby(means["slide_id"]).transform("min")]
+    means = most_held_out(means, ["slide_id"])
     errors = target.errors(means)
     means = means.assign(error=errors, call=np.char.add(target.in_words(means), np.where(errors > 0, ", wrong", "")))
     means = means.assign(error=means["error"].mask(means["model"].isin(scores.controls), 0))

@@ -234,14 +234,14 @@ def _start() -> None:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return
     _check_temporary_space()
-    environment = {name: os.environ.setdefault(name, value) for name, value in _QUIET_AND_PROMPT.items()}
+    os.environ.update({name: value for name, value in _QUIET_AND_PROMPT.items() if name not in os.environ})
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": True}
     _connection.embedded, _connection.ours, _connection.checked_workspace = not uses_cluster(), True, None
     address = os.environ.get("RAY_ADDRESS", "this job's head")
     log.info("Starting Ray on this machine" if _connection.embedded else f"Joining the Ray cluster at {address}")
     with _without_native_stderr():  # Ray announces the log level that it was given.
         if _connection.embedded:
-            start_embedded(environment, **options)
+            start_embedded(**options)
         else:
             import ray
 

@@ -19,7 +19,7 @@ import psutil
 from joblib import cpu_count
 
 from wisemae_ray.config.root import Config
-from wisemae_ray.console import log, log_once, screen
+from wisemae_ray.console import log, log_once, screen, warnings_shown_once
 from wisemae_ray.errors import LOG_NOTE, InputError
 from wisemae_ray.workspace.files import as_path, delete_file, write_bytes
 
@@ -46,7 +46,8 @@ def command_log(command: str, config: Config) -> Iterator[None]:
     log.addHandler(file)
     try:
         log.debug("%s, with %s\n%s", command, config, describe_machine())
-        yield
+        with warnings_shown_once():
+            yield
     except BaseException as error:
         log.debug("The command stopped.", exc_info=True)
         if path := file.finish(needed=isinstance(error, Exception) and not isinstance(error, InputError)):

@@ -12,7 +12,7 @@ from typing import Any
 
 from joblib import cpu_count
 
-from wisemae_ray.runtime.ray_internals import stay_on_this_machine
+from wisemae_ray.runtime.ray_internals import lean_node, stay_on_this_machine
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _LONGEST_TMPDIR = 35  # Ray adds about 70 bytes for its sockets, whose paths may have 107.
@@ -27,7 +27,7 @@ _PRIVATE = {
 }
 
 
-def start_embedded(worker_environment: dict[str, str], **options: Any) -> None:
+def start_embedded(**options: Any) -> None:
     os.environ.update(_PRIVATE)
     os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's 15, any other program starves the workers.
     # A token for this run alone, so that no file is written to the user's home.
@@ -40,20 +40,19 @@ def start_embedded(worker_environment: dict[str, str], **options: Any) -> None:
 
     stay_on_this_machine()
 
-    # Unless this file is in HOME, Ray asks the clouds' metadata addresses where it runs.
+    # Unless this file is in HOME, Ray's dashboard process asks the clouds' metadata addresses where it runs.
     private_home = tempfile.mkdtemp(prefix="wisemae-home-")
     atexit.register(shutil.rmtree, private_home, ignore_errors=True)
     Path(private_home, "ray_bootstrap_config.yaml").write_text("{}\n")
     real_home = str(Path.home())
     os.environ["HOME"] = private_home
     try:
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            num_cpus=cpu_count(),  # Ray itself heeds cgroups, but not taskset or Slurm.
-            # Workers need the real home for credentials and model caches.
-            runtime_env={"env_vars": worker_environment | {"HOME": real_home}},
-            **options,
-        )
+        with lean_node(workers_home=real_home):  # They need it for credentials and model caches.
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                num_cpus=cpu_count(),  # Ray itself heeds cgroups, but not taskset or Slurm.
+                **options,
+            )
     finally:
         os.environ["HOME"] = real_home

@@ -7,7 +7,7 @@ from typing import Any
 from joblib import cpu_count
 
 from wisemae_ray.config.root import Config
-from wisemae_ray.console import progress
+from wisemae_ray.console import Advance, progress
 from wisemae_ray.runtime.cluster import connect, local_device, uses_cluster
 from wisemae_ray.runtime.trials import fair_share, run_trials
 
@@ -22,26 +22,26 @@ def run_calls(
         return []
     if not uses_cluster() and (brief or len(calls) == 1):
         device = local_device(config) if wants_gpu else "cpu"
-        return [_run_here(call, device, description) for call in calls]
+        with progress(description, len(calls)) as advance:
+            return [_run_here(call, device, advance) for call in calls]
     hardware = connect(config, wants_gpu)
     resources = fair_share(hardware, len(calls), config.workers, memory_bytes if hardware.device == "cpu" else 0)
     bound = [partial(call, hardware.device, max(1, int(resources["CPU"]))) for call in calls]
     return run_trials(bound, config, description, resources)
 
 
-def _run_here(call: Call, device: str, description: str) -> Any:
+def _run_here(call: Call, device: str, advance: Advance) -> Any:
+    done = 0.0
     try:
         outcome = call(device, cpu_count())
-        if not isinstance(outcome, Generator):
-            return outcome
-        with progress(description, 100, "%") as advance:
-            done = 0.0
-            while True:
-                try:
-                    share = next(outcome)
-                except StopIteration as end:
-                    return end.value
-                advance(100 * (share - done))
-                done = share
+        while isinstance(outcome, Generator):
+            share = next(outcome)
+            advance(share - done)
+            done = share
+        return outcome
+    except StopIteration as end:
+        return end.value
     except Exception as error:
         return error
+    finally:
+        advance(1 - done)

@@ -1,9 +1,11 @@
 """All that we use of Ray's private parts, for want of a public call. tests/runtime checks each against a new Ray."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import yaml
 
@@ -16,6 +18,19 @@ def stay_on_this_machine() -> None:
     from ray._private import ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+
+
+@contextmanager
+def lean_node(workers_home: str) -> Iterator[None]:
+    """Have `ray.init` start no autoscaler, which one machine has no use for, and give the workers their own HOME.
+
+    A runtime_env could set HOME too, but then Ray starts Python twice for each worker, and wastes those it has ready.
+    """
+    from ray._private.node import Node
+
+    start_raylet = patch.dict(os.environ, HOME=workers_home)(Node.start_raylet)
+    with patch.multiple(Node, start_monitor=lambda _: None, start_raylet=start_raylet):
+        yield
 
 
 def divert_worker_output(take: Callable[[dict[str, Any]], bool]) -> None:

@@ -1,4 +1,7 @@
-"""Run pretraining jobs under Ray Train: several at once if they fit, each restarted when a worker is lost."""
+"""Run pretraining jobs under Ray Train: several at once if they fit, each restarted when a worker is lost.
+
+Ray Train's controller imports this file too. Only the workers need torch, so it is imported inside functions.
+"""
 
 import logging
 import queue
@@ -12,9 +15,8 @@ from typing import Any
 
 import ray
 import ray.train
-import torch
-from ray.train.backend import Backend
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.backend import Backend, BackendConfig
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, progress
@@ -23,6 +25,7 @@ from wisemae_ray.pretraining.job import PretrainJob, is_finished
 from wisemae_ray.pretraining.schedule import batch_size, total_steps
 from wisemae_ray.runtime.capacity import TrainingGroup, in_words
 from wisemae_ray.runtime.cluster import Wait, connect, wait_for_room
+from wisemae_ray.runtime.collector import collect_less_often
 from wisemae_ray.runtime.ray_internals import drop_dashboard_callback, found_no_room, has_live_actor
 from wisemae_ray.runtime.worker_output import report_to_driver
 from wisemae_ray.workspace.files import read_json
@@ -32,6 +35,7 @@ from wisemae_ray.workspace.locks import exclusive
 _MOST_FRUITLESS_STARTS = 3
 _MOST_CPU_TRAINERS = 4
 _POLL_S = 0.5
+_PATIENCE_WITH_PEERS = timedelta(minutes=30)  # As in Ray's TorchConfig.
 
 
 @dataclass(frozen=True)
@@ -135,18 +139,26 @@ def _train(config: Config, pretraining: Pretraining, device: str, at_once: int, 
             if fruitless == _MOST_FRUITLESS_STARTS:
                 lost = RunError(f"Pretraining in {pretraining.job.folder} lost a worker {fruitless} times in a row.")
                 raise min([*causes, lost], key=lambda cause: not isinstance(cause, StorageError)) from error
-            log.warning("A pretraining worker was lost. Going on from the last checkpoint.", exc_info=error)
+            log.warning(
+                "A pretraining worker was lost after step %s. Restarting from the last checkpoint, if there is one.",
+                f"{_state(pretraining)['step']:,}",
+                exc_info=error,
+            )
         finally:
             waits.remove(wait)
 
 
 def _may_pass(error: Exception) -> bool:
     """Tell a failure of storage, or what a worker raises when another is lost. Gloo has no type for that."""
+    import torch
+
     is_lost_peer = isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error)
     return is_lost_peer or (isinstance(error, StorageError | OSError) and not is_machines_fault(error))
 
 
 def _remedy(cause: BaseException) -> str:
+    import torch
+
     if isinstance(cause, torch.OutOfMemoryError):
         return "Set pretrain.micro_batch, or lower it, and run this again."
     if isinstance(cause, torch.AcceleratorError):
@@ -160,7 +172,7 @@ def _fit(pretraining: Pretraining, group: TrainingGroup, embedded: bool) -> None
     on_gpu = "GPU" in group.request
     # The job keeps its own checkpoints in the workspace, so Ray Train's folder is scratch.
     with tempfile.TemporaryDirectory(prefix="wisemae-train-") as scratch:
-        trainer = TorchTrainer(
+        trainer = DataParallelTrainer(
             _worker,
             train_loop_config={"job": pretraining.job, "threads": group.threads, "on_gpu": on_gpu},
             scaling_config=train.ScalingConfig(
@@ -169,7 +181,7 @@ def _fit(pretraining: Pretraining, group: TrainingGroup, embedded: bool) -> None
                 resources_per_worker=group.request,
                 placement_strategy="STRICT_PACK" if group.on_one_node else "PACK",
             ),
-            torch_config=_FileRendezvous(file=f"{scratch}/rendezvous") if embedded else TorchConfig(),
+            backend_config=_FileRendezvous(f"{scratch}/rendezvous") if embedded else _tcp_rendezvous(),
             run_config=train.RunConfig(
                 name=pretraining.result.key,
                 storage_path=scratch,
@@ -185,20 +197,31 @@ def _fit(pretraining: Pretraining, group: TrainingGroup, embedded: bool) -> None
 def _worker(arguments: dict[str, Any]) -> None:
     report_to_driver()
     try:
+        import torch
+        from ray.train.torch import get_device
+
         from wisemae_ray.pretraining.loop import pretrain
 
-        device = ray.train.torch.get_device() if arguments["on_gpu"] else torch.device("cpu")
+        device = get_device() if arguments["on_gpu"] else torch.device("cpu")
+        if arguments["on_gpu"]:
+            torch.cuda.set_device(device)
         pretrain(arguments["job"], device, arguments["threads"])
     except Exception as error:
         log.debug("This worker failed.", exc_info=True)
         raise WorkerError.of(error) from None
 
 
+def _tcp_rendezvous() -> BackendConfig:
+    from ray.train.torch import TorchConfig
+
+    return TorchConfig()
+
+
 @dataclass
-class _FileRendezvous(TorchConfig):
+class _FileRendezvous(BackendConfig):
     """Workers on one machine meet through a file, since torch's TCP store listens on all interfaces."""
 
-    file: str = ""
+    file: str
 
     @property
     def backend_cls(self) -> type[Backend]:
@@ -210,15 +233,18 @@ class _FileRendezvousBackend(Backend):
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         on_gpu = worker_group.get_resources_per_worker().get("GPU", 0) > 0
-        worker_group.execute(_join_group, backend_config.file, on_gpu, backend_config.timeout_s)
+        worker_group.execute(_join_group, backend_config.file, on_gpu)
 
 
-def _join_group(file: str, on_gpu: bool, timeout_s: int) -> None:
+def _join_group(file: str, on_gpu: bool) -> None:
+    collect_less_often()
+    import torch
+
     context = ray.train.get_context()
     torch.distributed.init_process_group(
         "nccl" if on_gpu else "gloo",
         init_method=f"file://{file}",
         rank=context.get_world_rank(),
         world_size=context.get_world_size(),
-        timeout=timedelta(seconds=timeout_s),
+        timeout=_PATIENCE_WITH_PEERS,
     )

@@ -32,7 +32,7 @@ def run_trials(
 
     hardware = look("cuda" if resources.get("GPU") else "cpu")
     limit = hardware.most(resources, min(len(calls), config.workers or len(calls)))
-    with progress(description, len(calls), "trials") as advance:
+    with progress(description, len(calls)) as advance:
         return tune_calls(calls, resources, limit, advance)
 
 

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from wisemae_ray.console import log, log_once
+from wisemae_ray.runtime.collector import collect_less_often
 from wisemae_ray.runtime.command_log import describe_machine
 
 _MARK = "wisemae warning: "
@@ -28,6 +29,7 @@ class _ToDriver(logging.Handler):
 @cache
 def report_to_driver() -> None:
     """Each worker calls this before its work."""
+    collect_less_often()
     log.handlers[:] = [_ToDriver()]
     if os.environ.get("CUDA_VISIBLE_DEVICES"):
         log.debug("%s", describe_machine())

@@ -1,6 +1,6 @@
 """`predict`: a saved model's estimates and heatmaps of new slides, and its scores if they have labels."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
@@ -33,6 +33,7 @@ class PredictStep(Step):
     study: Study  # The slides that the model has learnt from are its `train` split, and the others `test`.
     model: ModelFolder
     bags: Mapping[int, BagSet]
+    usable: Collection[str]  # The slides that have features in every fold.
 
     @classmethod
     def plan(cls, study: Study, made: Products) -> dict[int, Self]:
@@ -53,9 +54,8 @@ class PredictStep(Step):
         bags = {
             fold: BagSet(rows=rows[rows.fold == fold], target=model.target, levels=levels[fold]) for fold in study.folds
         }
-        return {
-            0: cls(study, model, {fold: own.by_patient() for fold, own in bags.items()} if model.by_patient else bags)
-        }
+        bags = {fold: own.by_patient() for fold, own in bags.items()} if model.by_patient else bags
+        return {0: cls(study, model, bags, usable)}
 
     @cached_property
     def first(self) -> BagSet:
@@ -136,17 +136,18 @@ class PredictStep(Step):
 
         slides, levels = self.study.inputs.cohort.slides, [at for bags in self.bags.values() for at in bags.levels]
         failed = {name: reason for level in levels for name, reason in level.failed.items()}
-        usable = set.intersection(*(set(bags.levels[0].files) for bags in self.bags.values()))
         reasons = (
             dict.fromkeys(slides.slide_id, "no tissue")
             | flags
-            | dict.fromkeys(usable, "left out of its patient's bag")
+            | dict.fromkeys(self.usable, "left out of its patient's bag")
             | dict.fromkeys(self.first.slide_rows.slide_id, "")
             | failed
         )
         manifest = slides[["slide_id"]].assign(
             path=slides.path.map(str),
-            status=["failed" if name in failed else "ok" if name in usable else "empty" for name in slides.slide_id],
+            status=[
+                "failed" if name in failed else "ok" if name in self.usable else "empty" for name in slides.slide_id
+            ],
             reason=slides.slide_id.map(reasons),
             enlarged=slides.slide_id.isin(levels[0].enlarged),
         )

@@ -2,16 +2,10 @@
 
 import pandas as pd
 
+from wisemae_ray.cohort.records import most_held_out
 from wisemae_ray.evaluation.stored import StoredScores
 
-_MOST_HELD_OUT_FIRST = ["external", "test", "val", "train"]
 _MOST_GROUPS = 10
-
-
-def most_held_out(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    """With folds, a case is tested in one and trained on in others. Keep the rows of its most held-out split."""
-    place = rows["split"].map({split: at for at, split in enumerate(_MOST_HELD_OUT_FIRST)})
-    return rows[place == place.groupby([rows[key] for key in keys]).transform("min")]
 
 
 def scored_calls(scores: StoredScores) -> dict[str, pd.DataFrame]:

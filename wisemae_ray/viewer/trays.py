@@ -9,13 +9,14 @@ import pandas as pd
 from upath import UPath
 
 from wisemae_ray.cohort.discovery import FEATURE_SUFFIXES
+from wisemae_ray.cohort.records import most_held_out
 from wisemae_ray.console import log
 from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.stored import StoredScores, fields_of
 from wisemae_ray.quality.table import workspace_quality
 from wisemae_ray.reporting.records import read_cohort
 from wisemae_ray.reporting.slide_sets import SlideSet
-from wisemae_ray.viewer.calls import most_held_out, scored_calls, shown_labels, worded
+from wisemae_ray.viewer.calls import scored_calls, shown_labels, worded
 from wisemae_ray.viewer.specimens import Specimen, without_areas
 from wisemae_ray.workspace.files import as_path, read_json, read_table
 from wisemae_ray.workspace.inventory import Entry, Inventory
