@@ -143,6 +143,8 @@ def test_an_external_covariate_is_read_as_the_studys_or_refused(study, tmp_path)
     rows.assign(sex=rows.sex.str.lower()).to_csv(external["labels"], index=False)
     assert f"done    mil/{result.name}" in wisemae_ray.inspect(*asked)
     assert "tissue" not in wisemae_ray.inspect(settings, QUESTIONS)
+    rows.assign(age=rows.age.max() + rows.index % 12).to_csv(external["labels"], index=False)
+    assert "to do   mil/" in wisemae_ray.inspect(*asked)  # These patients are only older.
     for changed in ({"sex": rows.sex.map({"F": "female", "M": "male"})}, {"age": rows.age * 365}):
         rows.assign(**changed).to_csv(external["labels"], index=False)
         with pytest.raises(InputError, match=f"covariate '{next(iter(changed))}' is .* in the external cohort"):

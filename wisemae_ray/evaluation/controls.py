@@ -34,7 +34,8 @@ def typed_covariates(texts: pd.DataFrame, external: Collection[str] = ()) -> pd.
             ours, theirs = (
                 pd.Series(as_numbers(part.to_dict(), f"The covariate {name!r}"), dtype=float) for part in (ours, theirs)
             )
-            is_strange = ~theirs.between(ours.min(), ours.max())
+            margin = (ours.max() - ours.min()) / 4  # Another hospital's patients may well be a little older.
+            is_strange = ~theirs.between(ours.min() - margin, ours.max() + margin)
         elif ours.nunique() > MOST_CATEGORIES:
             raise InputError(
                 f"The covariate {name!r} has {ours.nunique():,} different values, such as {some([*ours.iloc[:3]])}, "
