@@ -72,6 +72,8 @@ class PretrainSettings:
     """Use fused Triton kernels and CUDA graphs on GPUs with bfloat16. They need a C compiler."""
     checkpoint_every: int = operational(1000)
     """The number of steps between checkpoints. One is also written at least every ten minutes."""
+    probe: bool = operational(True)
+    """With labels, score the encoder on the validation patients while it trains. This never changes the encoder."""
     slides: str | list[str] | None = operational(None)
     """The slides of another cohort, to pretrain on in place of the study's own."""
     keep: bool = operational(False)

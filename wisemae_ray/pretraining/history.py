@@ -49,6 +49,10 @@ class StepHistory:
         """The steps whose figures have arrived, (steps, columns). Other threads may read this."""
         return self._rows[: self._known]
 
+    def seconds(self) -> float:
+        """Return the time that those steps took, also before a restart."""
+        return float((self.batch_size / self.rows[:, self.columns.index("tiles_per_second")]).sum())
+
     def add(self, losses: Tensor, lr: float, asked: Timestamp, ready: Timestamp) -> None:
         """Record a step. All workers look at the same earlier loss here, so they all stop at the same step."""
         on_host = losses.to("cpu", non_blocking=True)

@@ -1,17 +1,23 @@
 """What a pretraining is given, and what can be known of it before torch is loaded."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+import pandas as pd
 from upath import UPath
 
 from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.errors import InputError
 from wisemae_ray.pretraining.method import method_class
 from wisemae_ray.pretraining.schedule import batch_size, total_steps
+from wisemae_ray.targets.display import Metric
 
 MOST_STEPS = 20_000_000
+PROBE_TABLE, PROBE_SUMMARY = "probe.csv", "probe.json"
+ENCODER, COLOUR = "encoder", "colour"  # The models of that table.
 
 
 class DivergedError(RuntimeError):
@@ -25,6 +31,18 @@ class DivergedError(RuntimeError):
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProbeSample:
+    """Labelled tiles by which to judge the encoder. The loop sees no label."""
+
+    key: str  # Scores can be compared while this stays the same.
+    about: str  # A sentence for the report.
+    pixels: np.ndarray  # (tiles, px, px, 3) uint8
+    colours: np.ndarray  # (tiles, bins)
+    metrics: Sequence[Metric]  # The first one judges.
+    score: Callable[[np.ndarray], pd.DataFrame]  # From a vector for each tile, to metric, value, low and high.
+
+
 @dataclass(frozen=True)
 class PretrainJob:
     settings: PretrainSettings
@@ -34,6 +52,7 @@ class PretrainJob:
     folder: UPath
     tile_px: int
     mpp: float | None
+    probe: Callable[[int], ProbeSample] | None = None  # Draws about so many tiles.
 
 
 def effective_settings(settings: PretrainSettings) -> PretrainSettings:

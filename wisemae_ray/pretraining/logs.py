@@ -60,6 +60,10 @@ class Logs:
     def show(self, step: int, picture: np.ndarray) -> None:
         self._pictures.append((step, picture))
 
+    def chart(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._board.add_scalar(name, value, step)
+
     def _keep_current(self) -> None:
         due = 0.0
         while not self._stopping.wait(_PROGRESS_EVERY_S):

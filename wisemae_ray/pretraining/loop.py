@@ -17,6 +17,7 @@ from wisemae_ray.pretraining.job import DivergedError, PretrainJob, check_job
 from wisemae_ray.pretraining.loader import Loader, sample_tiles
 from wisemae_ray.pretraining.logs import Logs
 from wisemae_ray.pretraining.method import build_method
+from wisemae_ray.pretraining.probing import RunningProbe
 from wisemae_ray.pretraining.randomness import Purpose, seeded_rng
 from wisemae_ray.pretraining.schedule import batch_size, learning_rate, total_steps
 from wisemae_ray.pretraining.shard_reader import ShardReader
@@ -39,7 +40,7 @@ def pretrain(job: PretrainJob, device: torch.device, threads: int) -> None:
     loader = Loader(reader, trainer.method, context.share(history.batch_size))
     with ExitStack() as resources:
         batches = resources.enter_context(closing(loader.batches(remaining, threads, device)))
-        monitor = _Monitor(job, trainer, history, resources) if context.rank == 0 else None
+        monitor = _Monitor(job, trainer, history, device, resources) if context.rank == 0 else None
         for done in remaining:
             asked = Timestamp(device)
             batch = next(batches)
@@ -81,9 +82,11 @@ def _start(
 
 
 class _Monitor:
-    """Validates, logs and saves between steps. All workers hold the same state, so the first does this alone."""
+    """Validates, probes, logs and saves between steps. All workers hold the same state, so the first does it alone."""
 
-    def __init__(self, job: PretrainJob, trainer: Trainer, history: StepHistory, resources: ExitStack) -> None:
+    def __init__(
+        self, job: PretrainJob, trainer: Trainer, history: StepHistory, device: torch.device, resources: ExitStack
+    ) -> None:
         self._job = job
         self._trainer = trainer
         self._history = history
@@ -99,6 +102,7 @@ class _Monitor:
         self._sample = sample_tiles(
             reader if reader.tiles else ShardReader(job.shards), count, job.tile_px, self._random
         )
+        self._probe = RunningProbe(job, trainer.method, history, self._logs, device)
 
     def after(self, step: int) -> None:
         last = step == self._history.steps
@@ -112,3 +116,4 @@ class _Monitor:
         if last or overdue or step % self._job.settings.checkpoint_every == 0:
             self._checkpoints.save(step, self._trainer.state() | self._history.state(), final=last)
             self._saved_at = time.monotonic()
+        self._probe.after(step)

@@ -21,7 +21,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, progress
 from wisemae_ray.errors import RunError, StorageError, WorkerError, is_machines_fault
-from wisemae_ray.pretraining.job import PretrainJob, is_finished
+from wisemae_ray.pretraining.job import PROBE_SUMMARY, PretrainJob, is_finished
 from wisemae_ray.pretraining.schedule import batch_size, total_steps
 from wisemae_ray.runtime.capacity import TrainingGroup, in_words
 from wisemae_ray.runtime.cluster import Wait, connect, wait_for_room
@@ -82,6 +82,13 @@ def train_all(config: Config, pretrainings: Sequence[Pretraining]) -> dict[str, 
     states = {pretraining.result.key: _state(pretraining) for pretraining in pretrainings}
     earlier = dict(states)
     shown = sum(state["step"] for state in states.values())
+    warned: set[str] = set()
+
+    def warn(key: str, probed: dict[str, Any]) -> None:
+        if probed.get("warning") and key not in warned:
+            warned.add(key)
+            log.warning("%s%s", f"{key}: " * (len(states) > 1), probed["warning"])
+
     with progress("pretrain", sum(pretraining.steps for pretraining in pretrainings), "steps", shown) as advance:
         for thread in threads:
             thread.start()
@@ -90,12 +97,17 @@ def train_all(config: Config, pretrainings: Sequence[Pretraining]) -> dict[str, 
             for key, pretraining in list(begun.items()):
                 has_ended = states[key] != earlier[key] and states[key]["step"] == pretraining.steps
                 if not has_ended and (state := _state(pretraining))["step"] and state != earlier[key]:
-                    states[key] = state
+                    states[key] = state | _probed(pretraining)
+                    warn(key, states[key])
             for wait in waits[:1]:
                 wait.check(partial(has_live_actor, "RayTrainWorker"))
             step = sum(state["step"] for state in states.values())
             advance(step - shown, "starting workers" if states == earlier else _describe(list(states.values())))
             shown = step
+    for key, pretraining in begun.items():
+        if key not in failures and (probed := _probed(pretraining)):
+            log.info("%sProbe on validation: %s", f"{key}: " * (len(states) > 1), probed["scores"])
+            warn(key, probed)
     return failures
 
 
@@ -106,11 +118,20 @@ def _state(pretraining: Pretraining) -> dict[str, Any]:
         return {"step": 0}
 
 
+def _probed(pretraining: Pretraining) -> dict[str, Any]:
+    try:
+        summary = read_json(pretraining.job.folder / PROBE_SUMMARY)
+        return {name: summary[name] for name in ("scores", "warning")}
+    except Exception:  # As above, or there are no labels.
+        return {}
+
+
 def _describe(states: Sequence[dict[str, Any]]) -> str:
     if len(states) > 1:
         return f"{len(states)} encoders"
     (state,) = states
-    return f"loss {state['loss']:.3f}, {state['tiles_per_second']:,.0f} tiles/s, {state['waiting_share']:.0%} waiting"
+    speed = f"{state['tiles_per_second']:,.0f} tiles/s, {state['waiting_share']:.0%} waiting"
+    return ", ".join(filter(None, [f"loss {state['loss']:.3f}", state.get("scores"), speed]))
 
 
 def _train(config: Config, pretraining: Pretraining, device: str, at_once: int, waits: list[Wait]) -> None:

@@ -1,8 +1,8 @@
 """`pretrain`: an encoder for each fold, trained on all but its test patients."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import pandas as pd
@@ -12,7 +12,15 @@ from upath import UPath
 from wisemae_ray.cohort.seen import HASHES_FILE, Seen
 from wisemae_ray.console import log, some
 from wisemae_ray.errors import InputError
-from wisemae_ray.pretraining.job import PretrainJob, check_job, effective_settings, is_finished, training_flops
+from wisemae_ray.evaluation.controls import has_controls
+from wisemae_ray.pretraining.job import (
+    PretrainJob,
+    ProbeSample,
+    check_job,
+    effective_settings,
+    is_finished,
+    training_flops,
+)
 from wisemae_ray.pretraining.schedule import total_steps
 from wisemae_ray.runtime.cluster import connect, uses_cluster
 from wisemae_ray.stages.encoder_refs import EncoderRef, encoder_name, find_encoder
@@ -229,4 +237,23 @@ class PretrainStep(Step):
             folder=self.result.folder,
             tile_px=config.tiles.size,
             mpp=config.tiles.mpp if self.study.inputs.transfer or self.study.inputs.slides else None,
+            probe=self._probe(),
         )
+
+    def _probe(self) -> Callable[[int], ProbeSample] | None:
+        """Join the first target's labels to the tiles that are pretrained on, among which is no test patient's."""
+        from wisemae_ray.evaluation.labelled_tiles import draw_sample
+
+        study, files = self.study, self.shards.files
+        target = next(filter(has_controls, study.targets), None)
+        if not (target and study.config.pretrain.probe) or study.inputs.transfer is not None:
+            return None
+        # Images share a shard, in the order of `files`.
+        places = pd.DataFrame(
+            [(name, file.path, file.tiles) for name, file in files.items()], columns=["slide_id", "shard", "tiles"]
+        )
+        places["first_tile"] = places.groupby("shard", sort=False).tiles.cumsum() - places.tiles
+        labels = study.rows_of(target).dropna(subset="label").drop_duplicates("slide_id")[["slide_id", "label"]]
+        rows = self.rows[["slide_id", "patient", "split"]].merge(labels).merge(places).assign(fold=0)
+        rows = rows[rows.split.isin(["train", "val"])]
+        return partial(draw_sample, rows, target, study.config.seed) if rows.split.nunique() == 2 else None
