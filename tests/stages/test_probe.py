@@ -1,5 +1,6 @@
 """`probe` and `finetune`, as commands."""
 
+import json
 import shutil
 
 import h5py
@@ -10,6 +11,7 @@ import timm
 import torch
 from huggingface_hub import constants
 from PIL import Image
+from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
@@ -21,6 +23,7 @@ from tests.commands import DEMO_SETTINGS, stamps
 from tests.drawn_slides import tissue
 from tests.encoders.small_encoders import fetch_resnet18, write_encoder
 from wisemae_ray.errors import InputError
+from wisemae_ray.stages.encoder_refs import find_encoder
 from wisemae_ray.workspace.files import as_path, read_table
 
 BRIEF = {"epochs": 2, "batch_size": 16, "augment": "flips", "tiles_per_slide": 4, "bag_size": 2}
@@ -136,6 +139,25 @@ def test_a_rerun_does_nothing_until_an_image_or_the_weights_change(tiles, comman
     assert len({first, second, run()}) == 3
 
 
+def test_the_kept_weights_give_the_tested_predictions_and_know_what_they_have_seen(tiles, tmp_path):
+    result = wisemae_ray.finetune(**tiles, finetune=BRIEF | {"lr": 0.05})
+
+    run, test = result / "runs/fold0-seed0", read_table(result / "predictions.csv").query("model == 'finetune'")
+    model = timm.create_model(f"local-dir:{run}/model", pretrained=True).eval()
+    head, classes = load_file(run / "head.safetensors"), json.loads((run / "head.json").read_text())["classes"]
+    pixels = torch.stack([functional.to_tensor(Image.open(tiles["tile_folder"] / name)) for name in test.slide_id])
+    with torch.no_grad():
+        tokens = model.forward_features(functional.normalize(pixels, *map(model.pretrained_cfg.get, ("mean", "std"))))
+        logits = model.forward_head(tokens, pre_logits=True) @ head["weight"].T + head["bias"]
+    assert test.prob_01.std() > 0.002
+    np.testing.assert_allclose(logits.softmax(1), test[[f"prob_{name}" for name in classes]], atol=0.002)
+    assert wisemae_ray.probe(**tiles | {"encoder": run}).exists()
+    shared = shutil.copytree(run / "model", tmp_path / "shared")
+    for encoder in (run, shared):
+        with pytest.raises(InputError, match="of the test patients"):
+            wisemae_ray.probe(**tiles | {"encoder": encoder, "out": tmp_path / "other"}, split={"folds": 3})
+
+
 def test_every_tile_is_tested_once_over_the_folds(tiles):
     result = wisemae_ray.probe(**tiles, split={"folds": 3})
 
@@ -199,6 +221,9 @@ def test_fine_tuning_on_slides_samples_each_once_and_counts_one_that_fails(finis
     assert predictions.groupby("model").seed.nunique().to_dict() == {"finetune": 2, "colour": 1, "site": 1}
     (samples,) = (finished.out / "samples").iterdir()
     assert {len(pd.read_parquet(shard)) for shard in samples.glob("*.parquet")} == {4}
+    kept = find_encoder(str(outcome.path / "runs/fold0-seed1"), 0, as_path(finished.out))
+    assert (kept.mpp, kept.tile_px) == (0.25, 224)
+    assert set(kept.seen.slides.slide_id) == set(read_table(encoder / "slides.csv").slide_id)
 
 
 @pytest.mark.slow

@@ -8,10 +8,15 @@ import pandas as pd
 from upath import UPath
 
 from wisemae_ray.cohort.bag_sets import BagSet
+from wisemae_ray.cohort.records import HELD_OUT
+from wisemae_ray.cohort.seen import Seen
 from wisemae_ray.config.root import Config
+from wisemae_ray.console import log, some
+from wisemae_ray.encoders.sources import parse_spec
 from wisemae_ray.errors import InputError
 from wisemae_ray.runtime.placement import Call, run_calls
 from wisemae_ray.stages.cases import bag_sets
+from wisemae_ray.stages.encoder_refs import EncoderRef
 from wisemae_ray.stages.step import Cost, Products
 from wisemae_ray.stages.study import Study
 from wisemae_ray.stages.supervised_step import EncoderTestStep
@@ -19,7 +24,7 @@ from wisemae_ray.targets.kinds.classes import Classes
 from wisemae_ray.workspace.files import read_table, write_table
 from wisemae_ray.workspace.keys import decisive
 
-ALGORITHM_VERSION = 2
+ALGORITHM_VERSION = 3
 
 
 class FinetuneStep(EncoderTestStep):
@@ -49,7 +54,7 @@ class FinetuneStep(EncoderTestStep):
 
     def calls(self) -> list[Call]:
         return [
-            partial(_finetune, self.config, self.bags[fold], self.encoders[fold].spec, seed, folder)
+            partial(_finetune, self.config, self.bags[fold], self.encoders[fold], self._seen(fold), seed, folder)
             for fold, seed, folder in self._lacking_runs()
         ]
 
@@ -63,6 +68,14 @@ class FinetuneStep(EncoderTestStep):
 
         write_table(self.result.folder / "history.csv", joined("history.csv"))
         self.write_result([joined("predictions.csv")], ["finetune"])
+        if kept := [str(folder) for _, _, folder in self._runs() if (folder / "model").exists()]:
+            log.info("Fine-tuned weights, for --encoder: %s", some(kept, 1))
+
+    def _seen(self, fold: int) -> Seen:
+        """The patients who trained the weights or chose their epoch, and those whom the encoder had seen before."""
+        rows = self.bags[fold].rows
+        own = self.study.inputs.with_contents(rows.loc[~rows.split.isin(HELD_OUT), ["slide_id", "patient"]])
+        return Seen(own) | self.encoders[fold].seen
 
     def _runs(self) -> list[tuple[int, int, UPath]]:
         """Return each run's fold, seed and folder."""
@@ -78,14 +91,15 @@ class FinetuneStep(EncoderTestStep):
 
 
 def _finetune(
-    config: Config, bags: BagSet, encoder: str, seed: int, folder: UPath, device: str, threads: int
+    config: Config, bags: BagSet, encoder: EncoderRef, seen: Seen, seed: int, folder: UPath, device: str, threads: int
 ) -> Iterator[float]:
     from wisemae_ray.encoders.backbone import load_backbone
     from wisemae_ray.evaluation.finetuning.inputs import load_images, load_samples
     from wisemae_ray.evaluation.finetuning.loop import finetune
+    from wisemae_ray.evaluation.finetuning.saving import save_finetuned
     from wisemae_ray.evaluation.probe import probe
 
-    backbone = load_backbone(encoder, config.seed)
+    backbone = load_backbone(encoder.spec, config.seed)
     load = partial(load_images, threads=threads) if config.tile_folder else load_samples
     store, colours = load({case.case_id: case.files[0][0].path for case in bags}, backbone.tile_px)
     checkpoint = folder / "checkpoint.safetensors"
@@ -93,6 +107,11 @@ def _finetune(
         backbone, store, bags.rows, bags.target, config.finetune, checkpoint, seed=seed, device=device, threads=threads
     )
     control = [probe("colour", colours, bags.rows, bags.target, seed)] if seed == config.seed else []
+    if parse_spec(encoder.spec)[0] == "function":
+        log.warning("The fine-tuned weights are not kept, since only your function can build this encoder.")
+    else:  # A tile folder has no known scale.
+        mpp, tile_px = (encoder.mpp, encoder.tile_px) if config.tile_folder else (config.tiles.mpp, config.tiles.size)
+        save_finetuned(run.model, bags.target, seen, mpp, tile_px, folder)
     write_table(folder / "history.csv", run.history.assign(fold=bags.rows.fold.iloc[0], seed=seed))
     write_table(folder / "predictions.csv", pd.concat([run.predictions, *control]))
     checkpoint.unlink(missing_ok=True)

@@ -40,6 +40,7 @@ _MICRO_BATCH = {"cpu": 32, "cuda": 128}
 class Finetuned:
     predictions: pd.DataFrame  # Of the validation and test rows.
     history: pd.DataFrame  # epoch, loss, val_loss
+    model: TileClassifier  # With the weights that were tested.
 
 
 def finetune(
@@ -69,7 +70,8 @@ def finetune(
     run.model.load_state_dict(reached.best_weights)
     held_out = rows[rows["split"] != "train"]
     estimates = target.estimates(run.logits(held_out["slide_id"].tolist()).numpy())
-    return Finetuned(prediction_table("finetune", seed, held_out, target, estimates), pd.DataFrame(reached.history))
+    predictions = prediction_table("finetune", seed, held_out, target, estimates)
+    return Finetuned(predictions, pd.DataFrame(reached.history), run.model)
 
 
 class _Run:
