@@ -59,6 +59,15 @@ def test_a_run_resumes_on_another_number_of_workers(tmp_path, shards):
     np.testing.assert_allclose(losses_of(broken), losses_of(unbroken), rtol=2e-4)
 
 
+def test_workers_agree_on_the_steps_that_a_budget_buys(tmp_path, shards):
+    timed = job_in(tmp_path / "timed", shards, hours=0.5 / 3600, checkpoint_every=1000)
+
+    assert run_workers([timed], 2, timeout_s=60) == [0, 0]
+
+    pretrain(counted := job_in(tmp_path / "counted", shards, max_steps=len(losses_of(timed))), CPU, threads=1)
+    np.testing.assert_allclose(losses_of(timed), losses_of(counted), rtol=5e-3)
+
+
 def test_a_non_finite_loss_stops_every_worker(tmp_path, shards):
     assert run_workers([job_in(tmp_path, shards, lr=1e12)], 2, timeout_s=60) == [DIVERGED, DIVERGED]
 

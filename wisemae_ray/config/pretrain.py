@@ -54,6 +54,9 @@ class PretrainSettings:
     """The number of passes over the tiles."""
     max_steps: int | None = None
     """The most training steps. The schedule shrinks to fit them."""
+    hours: float | None = None
+    """Train for this long, in place of `epochs` and `max_steps`: GPU hours, summed over the GPUs, or on CPUs hours by
+    the clock. The whole schedule is fitted to the measured speed."""
     batch_size: int = 1024
     """The number of tiles in a step, counted over all workers."""
     lr: float = 1e-4
@@ -95,6 +98,7 @@ class PretrainSettings:
             require_between(f"pretrain.{name}", getattr(self, name), 1e-9)
         for name in ("contrastive_weight", "weight_decay"):
             require_between(f"pretrain.{name}", getattr(self, name), 0)
+        require_between("pretrain.hours", self.hours, 1e-6, 1e6)
         require_between("pretrain.batch_size", self.batch_size, 1, 65536)
         require_between("pretrain.contrastive_group", self.contrastive_group, 2)
         require_between("pretrain.min_crop", self.min_crop, 0.01, 1)

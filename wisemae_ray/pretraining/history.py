@@ -80,7 +80,7 @@ class StepHistory:
     def state(self) -> dict[str, Tensor]:
         self.collect()
         validation = torch.tensor(self.validation, dtype=torch.float64).reshape(-1, 2)
-        return {"history": torch.from_numpy(self.rows), "validation": validation}
+        return {"history": torch.from_numpy(self.rows), "validation": validation, "steps": torch.tensor(self.steps)}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self._known = len(state["history"])

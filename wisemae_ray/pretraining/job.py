@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -12,10 +12,9 @@ from upath import UPath
 from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.errors import InputError
 from wisemae_ray.pretraining.method import method_class
-from wisemae_ray.pretraining.schedule import batch_size, total_steps
+from wisemae_ray.pretraining.schedule import MOST_STEPS, batch_size, total_steps
 from wisemae_ray.targets.display import Metric
 
-MOST_STEPS = 20_000_000
 PROBE_TABLE, PROBE_SUMMARY = "probe.csv", "probe.json"
 ENCODER, COLOUR = "encoder", "colour"  # The models of that table.
 
@@ -57,6 +56,8 @@ class PretrainJob:
 
 def effective_settings(settings: PretrainSettings) -> PretrainSettings:
     """Reset to their defaults the settings that change nothing under this objective, so that equal work has one key."""
+    if settings.hours:
+        settings = replace(settings, epochs=PretrainSettings.epochs, max_steps=None)
     return method_class(settings).effective(settings)
 
 

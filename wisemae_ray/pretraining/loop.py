@@ -10,6 +10,7 @@ import torch
 
 from wisemae_ray.errors import InputError
 from wisemae_ray.pretraining.allocator import keep_freed_memory
+from wisemae_ray.pretraining.budget import affordable_steps
 from wisemae_ray.pretraining.checkpoints import CheckpointWriter, all_finite, load_latest
 from wisemae_ray.pretraining.distributed import DistributedContext
 from wisemae_ray.pretraining.history import StepHistory, Timestamp
@@ -35,9 +36,8 @@ def pretrain(job: PretrainJob, device: torch.device, threads: int) -> None:
     context, reader = DistributedContext.current(), ShardReader(job.shards)
     memory_bytes = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
     check_job(job.settings, job.tile_px, reader.tiles, memory_bytes)
-    trainer, history = _start(job, reader.tiles, context, device)
+    trainer, loader, history = _start(job, reader, threads, context, device)
     remaining = range(len(history.rows), history.steps)
-    loader = Loader(reader, trainer.method, context.share(history.batch_size))
     with ExitStack() as resources:
         batches = resources.enter_context(closing(loader.batches(remaining, threads, device)))
         monitor = _Monitor(job, trainer, history, device, resources) if context.rank == 0 else None
@@ -57,28 +57,33 @@ def pretrain(job: PretrainJob, device: torch.device, threads: int) -> None:
 
 
 def _start(
-    job: PretrainJob, tiles: int, context: DistributedContext, device: torch.device
-) -> tuple[Trainer, StepHistory]:
-    settings, batch = job.settings, batch_size(job.settings, tiles)
+    job: PretrainJob, reader: ShardReader, threads: int, context: DistributedContext, device: torch.device
+) -> tuple[Trainer, Loader, StepHistory]:
+    settings, tiles, batch = job.settings, reader.tiles, batch_size(job.settings, reader.tiles)
     if context.world_size > batch:
         raise InputError(
             f"A batch of {batch} tiles cannot be shared among {context.world_size} workers. "
             "Lower workers, or raise pretrain.batch_size."
         )
     method = build_method(settings, job.tile_px, tiles, job.seed)
-    history = StepHistory(total_steps(settings, tiles), batch, method.logged_terms, device)
     checkpoint = load_latest(job.folder)
     if settings.init and not checkpoint:
         from wisemae_ray.pretraining.starting_weights import start_from  # Imports timm, which takes seconds.
 
         start_from(method, settings.init)
     trainer = Trainer(method, context.share(batch), context, device)
+    loader, steps = Loader(reader, method, context.share(batch)), total_steps(settings, tiles)
+    if len(set(context.all_gather(len(checkpoint["history"]) if checkpoint else 0))) > 1:
+        raise InputError(f"The workers see different checkpoints in {job.folder}. Put `out` on storage that all share.")
+    if settings.hours and checkpoint:
+        steps = int(checkpoint["steps"])
+    elif settings.hours:
+        steps = min(steps, affordable_steps(settings.hours, trainer, loader, threads, context, device))
+    method.steps, history = steps, StepHistory(steps, batch, method.logged_terms, device)
     if checkpoint:
         trainer.restore(checkpoint)
         history.restore(checkpoint)
-    if len(set(context.all_gather(len(history.rows)))) > 1:
-        raise InputError(f"The workers see different checkpoints in {job.folder}. Put `out` on storage that all share.")
-    return trainer, history
+    return trainer, loader, history
 
 
 class _Monitor:

@@ -17,6 +17,7 @@ import numpy as np
 from wisemae_ray.config.pretrain import OBJECTIVE_SETTINGS, PretrainSettings
 from wisemae_ray.errors import InputError
 from wisemae_ray.pretraining.randomness import Purpose, seeded_rng
+from wisemae_ray.pretraining.schedule import MOST_STEPS
 
 if TYPE_CHECKING:
     import torch
@@ -52,6 +53,7 @@ class Method(ABC):
     # `build_method` sets these two. The model is an nn.Module: all that is trained, or kept in checkpoints.
     model: Any
     seed: int
+    steps: int = MOST_STEPS  # The loop sets the run's own, after any trial steps.
 
     def __init__(self, settings: PretrainSettings, tile_px: int, tiles: int) -> None:
         self.settings = self.effective(settings)

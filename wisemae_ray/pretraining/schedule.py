@@ -4,6 +4,8 @@ import math
 
 from wisemae_ray.config.pretrain import PretrainSettings
 
+MOST_STEPS = 20_000_000
+
 
 def batch_size(settings: PretrainSettings, tiles: int) -> int:
     """Return the global batch. With fewer tiles than that, a batch is all of them."""
@@ -11,6 +13,9 @@ def batch_size(settings: PretrainSettings, tiles: int) -> int:
 
 
 def total_steps(settings: PretrainSettings, tiles: int) -> int:
+    """Under `hours` this is only a bound, and the workers decide."""
+    if settings.hours:
+        return MOST_STEPS
     steps = settings.epochs * (tiles // batch_size(settings, tiles)) if tiles else 0
     return min(steps, settings.max_steps or steps)
 

@@ -81,7 +81,14 @@ def train_all(config: Config, pretrainings: Sequence[Pretraining]) -> dict[str, 
     threads = [threading.Thread(target=take_turns, daemon=True) for _ in range(at_once)]
     states = {pretraining.result.key: _state(pretraining) for pretraining in pretrainings}
     earlier = dict(states)
-    shown = sum(state["step"] for state in states.values())
+    # Only the workers know how many steps a budget buys, so each such run counts a hundred parts.
+    has_budget = any(pretraining.job.settings.hours for pretraining in pretrainings)
+    total = sum(100 if has_budget else pretraining.steps for pretraining in pretrainings)
+
+    def done() -> float:
+        return float(sum(state["step"] * (100 / state["steps"] if has_budget else 1) for state in states.values()))
+
+    shown = done()
     warned: set[str] = set()
 
     def warn(key: str, probed: dict[str, Any]) -> None:
@@ -89,19 +96,19 @@ def train_all(config: Config, pretrainings: Sequence[Pretraining]) -> dict[str, 
             warned.add(key)
             log.warning("%s%s", f"{key}: " * (len(states) > 1), probed["warning"])
 
-    with progress("pretrain", sum(pretraining.steps for pretraining in pretrainings), "steps", shown) as advance:
+    with progress("pretrain", total, "" if has_budget else "steps", shown) as advance:
         for thread in threads:
             thread.start()
         while running := [thread for thread in threads if thread.is_alive()]:
             running[0].join(_POLL_S)
             for key, pretraining in list(begun.items()):
-                has_ended = states[key] != earlier[key] and states[key]["step"] == pretraining.steps
+                has_ended = states[key] != earlier[key] and states[key]["step"] == states[key]["steps"]
                 if not has_ended and (state := _state(pretraining))["step"] and state != earlier[key]:
                     states[key] = state | _probed(pretraining)
                     warn(key, states[key])
             for wait in waits[:1]:
                 wait.check(partial(has_live_actor, "RayTrainWorker"))
-            step = sum(state["step"] for state in states.values())
+            step = done()
             advance(step - shown, "starting workers" if states == earlier else _describe(list(states.values())))
             shown = step
     for key, pretraining in begun.items():
@@ -115,7 +122,7 @@ def _state(pretraining: Pretraining) -> dict[str, Any]:
     try:
         return dict(read_json(pretraining.job.folder / "progress.json"))
     except Exception:  # It is not written yet, or the store is failing for now. Neither may end a long training.
-        return {"step": 0}
+        return {"step": 0, "steps": pretraining.steps}
 
 
 def _probed(pretraining: Pretraining) -> dict[str, Any]:

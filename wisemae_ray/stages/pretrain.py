@@ -1,5 +1,6 @@
 """`pretrain`: an encoder for each fold, trained on all but its test patients."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,6 +11,7 @@ import psutil
 from upath import UPath
 
 from wisemae_ray.cohort.seen import HASHES_FILE, Seen
+from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, some
 from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.controls import has_controls
@@ -22,9 +24,9 @@ from wisemae_ray.pretraining.job import (
     training_flops,
 )
 from wisemae_ray.pretraining.schedule import total_steps
-from wisemae_ray.runtime.cluster import connect, uses_cluster
+from wisemae_ray.runtime.cluster import connect, has_local_gpu, uses_cluster
 from wisemae_ray.stages.encoder_refs import EncoderRef, encoder_name, find_encoder
-from wisemae_ray.stages.estimates import refuse_days_on_cpu
+from wisemae_ray.stages.estimates import GPU_FLOPS, cpu_seconds, refuse_days_on_cpu
 from wisemae_ray.stages.lineage import is_begun, lineage_of, mark_begun, read_lineages
 from wisemae_ray.stages.step import Cost, Products, Step, attempt
 from wisemae_ray.stages.study import Study, checked_for_leaks
@@ -52,6 +54,12 @@ def _recipe(study: Study, tiles_key: str, lineages: Collection[str]) -> dict[str
     if lineage_of(config, recipe, study.folds[0]) in lineages:
         return recipe
     return recipe | {"pretrain": decisive(effective_settings(config.pretrain))}
+
+
+def _expected_flops_per_s(config: Config) -> float:
+    """Of one GPU, or of this machine's cores. Planning does not ask a cluster, which is taken to have GPUs."""
+    on_gpu = (uses_cluster() or has_local_gpu()) if config.device == "auto" else config.device == "cuda"
+    return GPU_FLOPS if on_gpu else 1 / cpu_seconds(1)
 
 
 def with_kept_encoders(study: Study) -> Study:
@@ -172,7 +180,11 @@ class PretrainStep(Step):
             from wisemae_ray.pretraining.starting_weights import check_start
 
             check_start(settings, tile_px)
-        return Cost(tiles=tiles, steps=total_steps(settings, tiles), flops=training_flops(settings, tile_px, tiles))
+        steps, flops = total_steps(settings, tiles), training_flops(settings, tile_px, tiles)
+        share = (
+            min(1, settings.hours * 3600 * _expected_flops_per_s(self.study.config) / flops) if settings.hours else 1
+        )
+        return Cost(tiles=tiles, steps=math.ceil(share * steps), flops=share * flops)
 
     def objection(self) -> str | None:
         if self.rows.empty and not self.shards.expected:
