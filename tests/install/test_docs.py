@@ -4,13 +4,14 @@ import shlex
 import pytest
 
 from tests.commands import ROOT
+from tests.install.pages import commands_in, settings_files_in
 from wisemae_ray import load_config
 from wisemae_ray.cli import parse_arguments
 from wisemae_ray.config.loading import settings_tree
 from wisemae_ray.errors import InputError
 
 pytestmark = pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda p: str(p.relative_to(ROOT))
 )
 
 
@@ -36,11 +37,12 @@ def test_links_lead_somewhere(page):
 
 
 def test_commands_and_settings_files_are_accepted(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    commands = re.findall(r"^(?: {4})?wisemae ([a-z]+ .*)", page.read_text(), re.MULTILINE)
-    for number, example in enumerate(re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)):
-        (tmp_path / f"{number}.yaml").write_text(example)
-        commands.append(f"run --config '{tmp_path}/{number}.yaml'")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    commands = commands_in(page.read_text())
+    for name, content in settings_files_in(page.read_text()).items():
+        (tmp_path / name).write_text(content)
+        commands.append(f"run --config {name}")
 
     assert {command: error for command in commands if (error := refusal(command))} == {}
 
