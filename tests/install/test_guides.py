@@ -76,7 +76,9 @@ def _bags(folder, patients=40, prefix="S", dataset="features"):
         with h5py.File(f"{folder}/{prefix}{number:03d}.h5", "w") as file:
             file[dataset] = rng.normal(number % 2, 1, (12, 16)).astype(np.float32)
             file["coords"] = np.column_stack([np.arange(12) * 256, np.zeros(12, int)])
-        rows.append((f"{prefix}{number:03d}", f"{prefix}-patient-{number}", "ABC"[number % 3], ("no", "yes")[number % 2]))
+        rows.append(
+            (f"{prefix}{number:03d}", f"{prefix}-patient-{number}", "ABC"[number % 3], ("no", "yes")[number % 2])
+        )
     return pd.DataFrame(rows, columns=["slide_id", "patient", "site", "label"])
 
 
