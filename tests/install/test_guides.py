@@ -17,7 +17,11 @@ from wisemae_ray import api
 from wisemae_ray.cli import parse_arguments
 from wisemae_ray.cohort.synthetic import draw_cohort
 
-pytestmark = pytest.mark.slow
+GUIDES = [
+    # Only the guide to survival needs no slides, and so no Ray.
+    pytest.param(path, id=path.stem, marks=[] if path.stem == "survival" else pytest.mark.slow)
+    for path in sorted(ROOT.glob("docs/guides/*.md"))
+]
 # The gated foundation models and the schedules are all that is replaced.
 BRIEF = {"mil.epochs": 2, "mil.seeds": 2}
 STAND_IN = "random:test_vit"
@@ -87,7 +91,7 @@ def newest(path):
     return str(max(Path().glob(path.replace("KEY", "*")), key=lambda found: found.stat().st_mtime_ns))
 
 
-@pytest.mark.parametrize("guide", sorted(ROOT.glob("docs/guides/*.md")), ids=lambda guide: guide.stem)
+@pytest.mark.parametrize("guide", GUIDES)
 def test_a_guide_can_be_followed_and_gives_the_files_that_it_names(guide, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     globals()[guide.stem.replace("-", "_")]()
