@@ -8,6 +8,7 @@ from torchvision.transforms import RandomResizedCrop
 
 from benchmarks.tile_shards import draw_tile
 from wisemae_ray.pretraining.augmentation import View, draw_views, render
+from wisemae_ray.pretraining.method import ViewGroup
 
 TILE = draw_tile(np.random.default_rng(0), 64)
 
@@ -16,8 +17,10 @@ def rendered(view):
     return render([TILE], [view], 64)[0]
 
 
-def views(count, px=64, min_crop=0.2, stain_jitter=0.0):
-    return draw_views(np.random.default_rng(0), count, slice(None), px, min_crop, stain_jitter)
+def views(count, px=64, min_crop=0.2, stain_jitter=0.0, **more):
+    return draw_views(
+        np.random.default_rng(0), count, slice(None), px, ViewGroup(1, px, min_crop, stain_jitter, **more)
+    )
 
 
 def test_the_symmetries_are_all_eight_flips_and_turns():

@@ -41,6 +41,8 @@ class Toy(Method):
             teacher.lerp_(student, 0.1)
 
     def export(self, folder, mpp):
-        from wisemae_ray.pretraining.timm_folder import save_encoder
+        from wisemae_ray.pretraining.timm_folder import save_encoder, vit_config
 
-        save_encoder(self.model.teacher, self.settings, self.tile_px, mpp, folder)
+        save_encoder(
+            self.model.teacher.state_dict(), vit_config(self.settings, self.tile_px), self.tile_px, mpp, folder
+        )

@@ -87,7 +87,8 @@ def overview(summaries: Mapping[str, str]) -> str:
         f"usage: wisemae COMMAND {_OPTIONS}\n\n"
         f"Commands (each first does any earlier step that is missing):\n{commands}\n\n"
         "`wisemae COMMAND --help` shows a command's settings and an example.\n"
-        "Flags override files of settings. `--config cpu` is built in, for a machine without a GPU.\n"
+        "Flags override files of settings. Three are built in, and combine: `--config cpu` for a machine without a\n"
+        "GPU, `--config robust` to pretrain against changes of stain, and `--config adapt` to adapt an encoder.\n"
         "Exit status: 0 done; 2 bad settings or inputs; 3 done, but some slides failed; 1 anything else.\n"
     )
 

@@ -27,7 +27,7 @@ ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000
 _MOST_NESTING = 20
-_PRESETS = {"cpu": Path(__file__).with_name("cpu.yaml")}
+_PRESETS = {name: Path(__file__).with_name(f"{name}.yaml") for name in ("cpu", "robust", "adapt")}
 _UNSET = ("", "~", "null", "none")
 
 
@@ -63,8 +63,8 @@ def settings_tree(section: type = Config) -> dict[str, Setting]:
 def load_config(*sources: ConfigSource, **settings: Any) -> Config:
     """Merge YAML files, mappings, Configs and keywords, in that order: the last word wins.
 
-    Sections are nested (`tiles={"keep": 0.1}`) or dotted (`{"tiles.keep": 0.1}`). The name "cpu" stands for the
-    built-in settings for a machine without a GPU.
+    Sections are nested (`tiles={"keep": 0.1}`) or dotted (`{"tiles.keep": 0.1}`). The names "cpu", "robust" and
+    "adapt" stand for the built-in settings.
     """
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}

@@ -11,8 +11,9 @@ OBJECTIVES = tuple(
 )
 # Each of these counts only under an objective that lists it in its `own_settings`.
 OBJECTIVE_SETTINGS = (
-    *("decoder_depth", "decoder_width", "mask_ratio", "norm_pix"),
+    *("decoder_depth", "decoder_width", "mask_ratio", "norm_pix", "min_crop"),
     *("contrastive_weight", "temperature", "contrastive_group"),
+    *("view_size", "adapt_lr", "layer_decay", "lora_rank"),
 )
 
 
@@ -31,10 +32,19 @@ class PretrainSettings:
     decoder_width: int | None = None
     """The decoder's width, if it should differ from that of `pretrain.model`. It is a multiple of 32."""
     init: str | None = operational(None)  # The key holds the digest of its weights, not its path.
-    """Weights to start from: an earlier OUT/encoders/KEY, with its decoder, or a timm ViT of the same size."""
+    """Weights to start from, named as for `encoder`. With `--config adapt` any ViT will do, and it decides the size and
+    the scale. A masked autoencoder needs a plain ViT of its own size, or an earlier OUT/encoders/KEY."""
+    lora_rank: int | None = None
+    """Adapt by low-rank updates (LoRA) of this rank, which take far less memory. 0 trains all weights. By default it is
+    16 for encoders that are larger than ViT-L, and 0 for the others."""
+    adapt_lr: float = 1e-4
+    """In adapting, the peak learning rate of the encoder's last block. `pretrain.lr` is then only the new head's."""
+    layer_decay: float = 1.0
+    """In adapting, each block's learning rate as a share of the next one's."""
 
     objective: Literal[OBJECTIVES] = "mae"  # type: ignore[valid-type]
-    """`mae` is reconstruction alone, `contrastive` adds InfoNCE, and `gcmae` GCMAE's memory bank."""
+    """`mae` is reconstruction alone, `contrastive` adds InfoNCE, and `gcmae` GCMAE's memory bank. `invariance` is InfoNCE
+    alone, between two small views of a tile."""
     mask_ratio: float = 0.75
     """The share of a tile's patches that are hidden from the encoder."""
     norm_pix: bool = False
@@ -42,13 +52,17 @@ class PretrainSettings:
     contrastive_weight: float = 0.1
     """Weight of the InfoNCE or memory-bank term beside the reconstruction error."""
     temperature: float | None = None
-    """Temperature of that term: 0.2 for `contrastive` and 0.07 for `gcmae` unless given."""
+    """Temperature of that term: 0.07 for `gcmae` and 0.2 for the others unless given."""
     contrastive_group: int = 128
-    """Tiles of a batch that serve as each other's negatives in `contrastive`."""
+    """Tiles of a batch that serve as each other's negatives in `contrastive` and `invariance`."""
     min_crop: float = 0.2
     """The smallest share of a tile's area that a random crop covers."""
     stain_jitter: float = 0.0
     """Strength of the random change to haematoxylin, eosin and DAB; 0.05 is light and 0.2 strong."""
+    colour_jitter: float = 0.0
+    """Strength of the random mixing of red, green and blue. This share of the views also turns grey."""
+    view_size: float = 0.3
+    """The side of a view in `invariance`, as a share of the tile's. It is rounded to whole patches."""
 
     epochs: int = 300
     """The number of passes over the tiles."""
@@ -59,10 +73,12 @@ class PretrainSettings:
     the clock. The whole schedule is fitted to the measured speed."""
     batch_size: int = 1024
     """The number of tiles in a step, counted over all workers."""
+    optimiser: Literal["adamw", "muon"] = "adamw"
+    """`muon` orthogonalises the updates of weight matrices, which speeds up training from a random start."""
     lr: float = 1e-4
     """The peak learning rate."""
     weight_decay: float = 0.05
-    """AdamW's weight decay. It does not apply to biases and norms."""
+    """The weight decay. It does not apply to biases and norms."""
     warmup: float = 40 / 300
     """The share of the steps during which the learning rate rises to its peak."""
 
@@ -94,7 +110,7 @@ class PretrainSettings:
             width = getattr(self, name)
             require_between(f"pretrain.{name}", width, 32, 4096)
             require(width is None or width % 32 == 0, f"pretrain.{name}", width, "a multiple of 32")
-        for name in ("lr", "temperature"):
+        for name in ("lr", "adapt_lr", "temperature"):
             require_between(f"pretrain.{name}", getattr(self, name), 1e-9)
         for name in ("contrastive_weight", "weight_decay"):
             require_between(f"pretrain.{name}", getattr(self, name), 0)
@@ -103,5 +119,9 @@ class PretrainSettings:
         require_between("pretrain.contrastive_group", self.contrastive_group, 2)
         require_between("pretrain.min_crop", self.min_crop, 0.01, 1)
         require_between("pretrain.stain_jitter", self.stain_jitter, 0, 0.5)
+        require_between("pretrain.colour_jitter", self.colour_jitter, 0, 0.8)
+        require_between("pretrain.view_size", self.view_size, 0.05, 1)
+        require_between("pretrain.layer_decay", self.layer_decay, 0.1, 1)
+        require_between("pretrain.lora_rank", self.lora_rank, 0, 256)
         require_between("pretrain.warmup", self.warmup, 0, 1)
         require(0 < self.mask_ratio < 1, "pretrain.mask_ratio", self.mask_ratio, "above 0 and below 1")

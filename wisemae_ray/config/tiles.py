@@ -9,8 +9,8 @@ class TileSettings:
     """How regions are scored and selected, and how tiles are cut."""
 
     mpp: float | None = None
-    """The scale of a tile in microns per pixel. By default it is 0.25, which is 40x. With `encoder`, it is that
-    encoder's own scale, or 0.5 if it states none."""
+    """The scale of a tile in microns per pixel. By default it is 0.25, which is 40x. With `encoder` or
+    `--config adapt`, it is that encoder's own scale, or 0.5 if it states none."""
     score_mpp: float = 1.0
     """The microns per pixel at which regions are scored. 1.0 is 10x."""
     size: int = 224

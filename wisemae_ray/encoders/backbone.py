@@ -85,14 +85,19 @@ def load_backbone(spec: str, seed: int) -> Backbone:
             config, weights = as_timm(config, weights or {})
         if kind == "random":
             config, weights = config | ({} if config.get("projects") else {"num_classes": 0}), None
-        with _seeded(seed):
-            return Backbone(_create_model(config, weights), config)
+        return build_backbone(config, weights, seed)
     except (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
         cause = " ".join(str(error).split())[:400]
         raise InputError(
             f"The encoder {spec} cannot be built: {cause}. Its {CONFIG_FILE} must describe its weights, "
             'with any arguments that timm.create_model needs under "model_args".'
         ) from error
+
+
+def build_backbone(config: dict[str, Any], weights: dict[str, Tensor] | None, seed: int) -> Backbone:
+    """Build what a timm config describes. timm resamples the positions of weights that had another input size."""
+    with _seeded(seed):
+        return Backbone(_create_model(config, weights), config)
 
 
 @contextmanager

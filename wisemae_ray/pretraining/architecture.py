@@ -24,6 +24,18 @@ class Stack:
     heads: int
     tokens: int
 
+    @classmethod
+    def of_encoder(cls, settings: PretrainSettings, tokens: int) -> Self:
+        depth, width, _ = _SIZES[settings.model]
+        width = settings.width or width
+        heads = width // (64 if width % 64 == 0 else 32)
+        return cls(depth=settings.depth or depth, width=width, heads=heads, tokens=tokens)
+
+    @property
+    def state_bytes(self) -> int:
+        """Weights, gradients, AdamW's two moments and working copies, at four bytes each."""
+        return 6 * 4 * self.weights
+
     @property
     def weights(self) -> int:
         return self.depth * (4 + 2 * MLP_RATIO) * self.width**2
@@ -48,16 +60,14 @@ class Architecture:
 
     @classmethod
     def of(cls, settings: PretrainSettings, tile_px: int) -> Self:
-        depth, width, decoder_width = _SIZES[settings.model]
-        width, decoder_width = settings.width or width, settings.decoder_width or decoder_width
+        decoder_width = settings.decoder_width or _SIZES[settings.model][2]
         patches = (tile_px // PATCH_PX) ** 2
         visible = int(patches * (1 - settings.mask_ratio))
-        heads = width // (64 if width % 64 == 0 else 32)
         return cls(
             tile_px=tile_px,
             patches=patches,
             visible=visible,
-            encoder=Stack(depth=settings.depth or depth, width=width, heads=heads, tokens=1 + visible),
+            encoder=Stack.of_encoder(settings, tokens=1 + visible),
             decoder=Stack(
                 depth=settings.decoder_depth, width=decoder_width, heads=decoder_width // 32, tokens=1 + patches
             ),
@@ -72,8 +82,7 @@ class Architecture:
 
     @property
     def state_bytes(self) -> int:
-        """Weights, gradients, AdamW's two moments and working copies, at four bytes each."""
-        return 6 * 4 * (self.encoder.weights + self.decoder.weights)
+        return self.encoder.state_bytes + self.decoder.state_bytes
 
     def view_bytes(self, value_bytes: int) -> int:
         """Memory that one more view in a micro-batch takes."""

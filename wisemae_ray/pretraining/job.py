@@ -61,6 +61,11 @@ def effective_settings(settings: PretrainSettings) -> PretrainSettings:
     return method_class(settings).effective(settings)
 
 
+def adapts(settings: PretrainSettings) -> bool:
+    """Whether the encoder is that of `pretrain.init`, with its size and scale."""
+    return bool(settings.init) and method_class(settings).adopts_start
+
+
 def is_finished(folder: UPath) -> bool:
     """The model's config.json is the last file that a pretraining writes."""
     return (folder / "model" / "config.json").exists()

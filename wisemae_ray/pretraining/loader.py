@@ -96,9 +96,7 @@ class Loader:
         random, groups, tasks = seeded_rng(method.seed, Purpose.AUGMENTATION, step), [], []
         for group in method.views():
             kept = slice(share.start * group.copies, share.stop * group.copies)
-            views = draw_views(
-                random, len(tiles) * group.copies, kept, method.tile_px, group.min_crop, group.stain_jitter
-            )
+            views = draw_views(random, len(tiles) * group.copies, kept, method.tile_px, group)
             groups.append(
                 torch.empty(len(share), group.copies, group.px, group.px, 3, dtype=torch.uint8, pin_memory=pin)
             )

@@ -32,8 +32,10 @@ class ViewGroup(NamedTuple):
 
     copies: int
     px: int
-    min_crop: float
+    min_crop: float  # With `max_crop`, the shares of the tile's area between which a crop lies.
     stain_jitter: float
+    colour_jitter: float = 0.0
+    max_crop: float = 1.0
 
 
 class TrainingCost(NamedTuple):
@@ -49,6 +51,7 @@ class Method(ABC):
     default_temperature: float = 1.0
     logged_terms: tuple[str, ...] = ()  # Columns of history.csv beside the loss.
     inherited: tuple[str, ...] = ()  # Parts of `model`, besides the encoder, to take from the run in `pretrain.init`.
+    adopts_start = False  # Whether `pretrain.init` decides the encoder's size and scale, and not only its weights.
     tiles_together: int = 1  # A micro-batch holds a multiple of this, if it can.
     # `build_method` sets these two. The model is an nn.Module: all that is trained, or kept in checkpoints.
     model: Any
@@ -66,6 +69,8 @@ class Method(ABC):
         idle = set(OBJECTIVE_SETTINGS) - set(cls.own_settings)
         if settings.temperature == cls.default_temperature:
             idle.add("temperature")
+        if cls.adopts_start:
+            idle |= {"model", "depth", "width"} if settings.init else {"adapt_lr"}
         return replace(settings, **{name: getattr(PretrainSettings, name) for name in idle})
 
     @abstractmethod
@@ -96,6 +101,10 @@ class Method(ABC):
     def load_encoder(self, spec: str) -> None:
         """Take the encoder's weights from `pretrain.init`, or raise InputError."""
         raise InputError(f"pretrain.objective {self.settings.objective} starts from no weights. Unset pretrain.init.")
+
+    def rate_shares(self) -> dict[str, float]:
+        """Return the share of the learning rate of each parameter of `model` that does not get all of it."""
+        return {}
 
     def prepare(self, starts: range, context: DistributedContext) -> None:
         """Learn where in every batch this worker's micro-batches start."""

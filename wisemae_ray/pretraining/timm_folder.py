@@ -1,6 +1,9 @@
 """The encoder as timm knows it: `timm.create_model("local-dir:FOLDER", pretrained=True)`."""
 
-from torch import nn
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
 from upath import UPath
 
 from wisemae_ray.config.pretrain import PretrainSettings
@@ -10,11 +13,11 @@ from wisemae_ray.workspace.files import write_json
 from wisemae_ray.workspace.tensors import write_tensors
 
 
-def save_encoder(vit: nn.Module, settings: PretrainSettings, tile_px: int, mpp: float | None, folder: UPath) -> None:
-    """Write a plain ViT of the settings' size, which gives the mean of the patch tokens after the last norm."""
+def vit_config(settings: PretrainSettings, tile_px: int) -> dict[str, Any]:
+    """Describe a plain ViT of the settings' size, which gives the mean of the patch tokens after the last norm."""
     stack = Architecture.of(settings, tile_px).encoder
     sizes = {"img_size": tile_px, "embed_dim": stack.width, "depth": stack.depth, "num_heads": stack.heads}
-    config = {
+    return {
         "architecture": f"vit_{settings.model}_patch{PATCH_PX}_224",
         "num_classes": 0,
         "model_args": sizes | {"global_pool": "avg", "fc_norm": False},
@@ -24,7 +27,11 @@ def save_encoder(vit: nn.Module, settings: PretrainSettings, tile_px: int, mpp: 
             "mean": list(PIXEL_MEAN),
             "std": list(PIXEL_STD),
         },
-        "wisemae": {"mpp": mpp, "tile_px": tile_px},
     }
-    write_tensors(folder / WEIGHTS_FILE, vit.state_dict())
-    write_json(folder / CONFIG_FILE, config)
+
+
+def save_encoder(
+    weights: Mapping[str, Tensor], config: dict[str, Any], tile_px: int, mpp: float | None, folder: UPath
+) -> None:
+    write_tensors(folder / WEIGHTS_FILE, dict(weights))
+    write_json(folder / CONFIG_FILE, config | {"wisemae": {"mpp": mpp, "tile_px": tile_px}})

@@ -17,6 +17,7 @@ from wisemae_ray.precision import autocast, compute_dtype
 from wisemae_ray.pretraining.distributed import DistributedContext
 from wisemae_ray.pretraining.loader import ViewBatch
 from wisemae_ray.pretraining.method import Method
+from wisemae_ray.pretraining.optimiser import Optimiser
 
 # On a CPU these do not follow the free memory, which keeps the sums' order, and so resuming exact.
 _CPU_ACTIVATION_BYTES = 1e9
@@ -43,9 +44,7 @@ class Trainer:
         # DDP lays its buckets out anew after its first pass, which changes the order of a sum over three workers
         # or more. A dry run gives a resumed run's first step the layout that it has in an unbroken one.
         self._needs_dry_run = context.world_size > 2
-        decayed, others = ([p for p in self._trained.values() if (p.ndim > 1) == many] for many in (True, False))
-        groups = [{"params": decayed, "weight_decay": settings.weight_decay}, {"params": others, "weight_decay": 0.0}]
-        self._optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+        self._optimiser = Optimiser(self._trained, method.rate_shares(), settings, self._dtype)
 
     def step(self, batch: ViewBatch, lr: float) -> Tensor:
         """Return the whole batch's mean loss and logged terms, without waiting for the device."""
@@ -53,9 +52,7 @@ class Trainer:
             self._needs_dry_run = False
             self.accumulate(batch)
         losses = self.accumulate(batch)
-        for group in self._optimiser.param_groups:
-            group["lr"] = lr
-        self._optimiser.step()
+        self._optimiser.step(lr)
         with torch.no_grad():
             self.method.after_step(batch, self._context)
         return self._context.all_reduce(losses)
@@ -63,7 +60,7 @@ class Trainer:
     def accumulate(self, batch: ViewBatch) -> Tensor:
         """Set the gradients to the whole batch's, and return this worker's part of the mean losses."""
         parts = batch.split(self.micro_batch)
-        self._optimiser.zero_grad(set_to_none=False)
+        self._optimiser.zero_grad()
         with torch.no_grad(), autocast(self._device, self._dtype):
             self.method.before_step(parts, self._context)
         total = torch.zeros(1 + len(self.method.logged_terms), device=self._device)

@@ -30,8 +30,9 @@ class EncoderRef:
         return count_flops(self.spec, self.weights) if self.weights else 0.0
 
 
-def encoder_name(pretrain: Mapping[str, Any]) -> str:
-    return f"{pretrain['model']}-{pretrain['objective']}"
+def encoder_name(recipe: Mapping[str, Any]) -> str:
+    pretrain = recipe["pretrain"]
+    return f"{'adapted' if recipe.get('adapted') else pretrain['model']}-{pretrain['objective']}"
 
 
 def find_encoder(spec: str, seed: int, out: UPath, decided_by: Mapping[str, Any] | None = None) -> EncoderRef:
@@ -45,7 +46,7 @@ def find_encoder(spec: str, seed: int, out: UPath, decided_by: Mapping[str, Any]
         ):
             result = model.parent
             settings = decided_by or read_settings(result)["settings"]
-            name, origin = encoder_name(settings["pretrain"]), digest(settings)
+            name, origin = encoder_name(settings), digest(settings)
         seen = Seen.of_encoder(model)
     if identity.name == "wisemae" and seen.slides.empty:  # A model folder names nobody, but its original may be here.
         finished = (listing for listing in (out / "encoders").glob("*/slides.csv") if is_finished(listing.parent))

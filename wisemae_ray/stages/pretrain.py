@@ -18,6 +18,7 @@ from wisemae_ray.evaluation.controls import has_controls
 from wisemae_ray.pretraining.job import (
     PretrainJob,
     ProbeSample,
+    adapts,
     check_job,
     effective_settings,
     is_finished,
@@ -49,7 +50,9 @@ def _recipe(study: Study, tiles_key: str, lineages: Collection[str]) -> dict[str
         "seed": config.seed,
     }
     if config.pretrain.init:
-        recipe["init"] = find_encoder(config.pretrain.init, config.seed, study.out).weights
+        recipe["adapted" if adapts(config.pretrain) else "init"] = find_encoder(
+            config.pretrain.init, config.seed, study.out
+        ).weights
     # The first release's keys also hold the settings that an objective ignores.
     if lineage_of(config, recipe, study.folds[0]) in lineages:
         return recipe
@@ -109,9 +112,7 @@ class PretrainStep(Step):
     @cached_property
     def result(self) -> Result:  # type: ignore[override]
         slides = digest(list(zip(self.rows.slide_id, self.rows.fingerprint, strict=True)))
-        return Result(
-            self.study.out, "encoders", encoder_name(self.recipe["pretrain"]), {**self.recipe, "slides": slides}
-        )
+        return Result(self.study.out, "encoders", encoder_name(self.recipe), {**self.recipe, "slides": slides})
 
     @property
     def tiles(self) -> int:

@@ -17,6 +17,7 @@ from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, some
 from wisemae_ray.encoders.cards import at_named_scale
 from wisemae_ray.errors import InputError
+from wisemae_ray.pretraining.job import adapts
 from wisemae_ray.stages.encoder_refs import EncoderRef, find_encoder
 from wisemae_ray.stages.external import with_external
 from wisemae_ray.stages.inputs import Inputs, read_inputs
@@ -99,7 +100,7 @@ def open_studies(configs: Sequence[Config], goals: Sequence[str], *, writes: boo
         targets, splits = assigned[key]
         encoder = start if config.encoder and start else None
         study = Study(
-            config=at_scale_of(config, encoder),
+            config=at_scale_of(config, start if start and _brings_scale(config) else None),
             goals=goals,
             inputs=found,
             targets=targets,
@@ -116,6 +117,11 @@ def open_studies(configs: Sequence[Config], goals: Sequence[str], *, writes: boo
         culprit = start.spec if start else f"The encoder behind {config.features}"
         studies.append(checked_for_leaks(study, dict.fromkeys(study.folds, (culprit, its_seen))))
     return studies
+
+
+def _brings_scale(config: Config) -> bool:
+    """An encoder that is adapted may learn another scale, if the user chooses one."""
+    return bool(config.encoder) or (adapts(config.pretrain) and not config.tiles.mpp)
 
 
 def at_scale_of(config: Config, encoder: EncoderRef | None) -> Config:

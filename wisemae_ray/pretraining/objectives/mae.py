@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Mae(Method):
-    own_settings: tuple[str, ...] = ("decoder_depth", "decoder_width", "mask_ratio", "norm_pix")
+    own_settings: tuple[str, ...] = ("decoder_depth", "decoder_width", "mask_ratio", "norm_pix", "min_crop")
     logged_terms = ("reconstruction_loss",)
     inherited: tuple[str, ...] = ("autoencoder.decoder",)
     copies = 1  # Views of each tile, each with a mask of its own.
@@ -28,7 +28,8 @@ class Mae(Method):
         return Architecture.of(self.settings, self.tile_px)
 
     def views(self) -> list[ViewGroup]:
-        return [ViewGroup(self.copies, self.tile_px, self.settings.min_crop, self.settings.stain_jitter)]
+        settings = self.settings
+        return [ViewGroup(self.copies, self.tile_px, settings.min_crop, settings.stain_jitter, settings.colour_jitter)]
 
     def cost(self, value_bytes: int) -> TrainingCost:
         shape, copies = self.shape, self.copies
@@ -94,6 +95,7 @@ class Mae(Method):
         return reconstruct(self.model.autoencoder, pixels, shuffles, micro_batch)
 
     def export(self, folder: UPath, mpp: float | None) -> None:
-        from wisemae_ray.pretraining.timm_folder import save_encoder
+        from wisemae_ray.pretraining.timm_folder import save_encoder, vit_config
 
-        save_encoder(self.model.autoencoder.encoder, self.settings, self.tile_px, mpp, folder)
+        weights = self.model.autoencoder.encoder.state_dict()
+        save_encoder(weights, vit_config(self.settings, self.tile_px), self.tile_px, mpp, folder)

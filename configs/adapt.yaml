@@ -1,0 +1,1 @@
+../wisemae_ray/config/adapt.yaml
