@@ -10,6 +10,7 @@ from upath import UPath
 
 from benchmarks.tile_shards import draw_tile, write_shards
 from wisemae_ray.config.pretrain import PretrainSettings
+from wisemae_ray.encoders.backbone import build_backbone, save_backbone
 from wisemae_ray.pretraining.job import PretrainJob
 from wisemae_ray.pretraining.loader import ViewBatch
 from wisemae_ray.pretraining.loop import pretrain
@@ -30,6 +31,23 @@ TINY = PretrainSettings(
     lr=3e-3,
     precision="float32",
 )
+ROBUST = {"objective": "invariance", "colour_jitter": 0.4, "optimiser": "muon", "view_size": 0.5}
+LIKE_DINOV2 = {
+    "patch_size": 14,
+    "reg_tokens": 4,
+    "init_values": 0.5,
+    "no_embed_class": True,
+    "mlp_layer": "SwiGLUPacked",
+}
+
+
+def saved_vit(folder, architecture="vit_tiny_patch16_224", classes=0, **arguments):
+    """Write a small ViT with random weights as a timm folder."""
+    arguments = {"img_size": 112, "embed_dim": 32, "depth": 2, "num_heads": 2} | arguments
+    pixels = {"input_size": [3, *[arguments["img_size"]] * 2], "mean": [0.7, 0.6, 0.7], "std": [0.2, 0.3, 0.2]}
+    config = {"architecture": architecture, "num_classes": classes, "model_args": arguments, "pretrained_cfg": pixels}
+    save_backbone(build_backbone(config, None, seed=1), UPath(folder))
+    return str(folder)
 
 
 def tiny(**changes):

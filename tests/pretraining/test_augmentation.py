@@ -73,3 +73,16 @@ def test_stain_jitter_scales_and_shifts_each_stain_alone():
         assert 0 < np.abs([np.diag(scales) - 1, shifts]).max() <= 0.1
         expected = 255 * np.exp(-(stains(TILE) * np.diag(scales) + shifts) @ rgb_from_hed)
         assert np.abs(jittered.reshape(-1, 3) - expected.clip(0, 255)).max() < 0.51
+
+
+def test_colour_jitter_mixes_the_channels_within_its_bounds_and_turns_its_share_grey():
+    drawn = views(2000, colour_jitter=0.4)
+    maps = np.array([view.colour for view in drawn])
+    is_grey = np.ptp(maps, axis=1).max(axis=1) == 0
+
+    assert is_grey.mean() == pytest.approx(0.4, abs=0.04)
+    bounds = [[0.4, 0.14, 0.14, 15.3], [0.14, 0.4, 0.14, 15.3], [0.14, 0.14, 0.4, 15.3]]
+    np.testing.assert_allclose(np.abs(maps[~is_grey] - np.eye(3, 4)).max(axis=0), bounds, rtol=0.02)
+    for colour in maps[:8]:
+        expected = (TILE @ colour[:, :3].T + colour[:, 3]).clip(0, 255)
+        assert np.abs(rendered(View(0, 0, 64, 64, 0, None, colour)) - expected).max() < 0.8

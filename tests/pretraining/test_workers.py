@@ -4,7 +4,17 @@ import sys
 import numpy as np
 import pytest
 
-from tests.pretraining.helpers import CPU, assert_same_run, checkpoints_of, drawn_shards, job_in, losses_of
+from tests.pretraining.helpers import (
+    CPU,
+    LIKE_DINOV2,
+    ROBUST,
+    assert_same_run,
+    checkpoints_of,
+    drawn_shards,
+    job_in,
+    losses_of,
+    saved_vit,
+)
 from tests.pretraining.worker import DIVERGED, run_workers
 from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.pretraining.job import PretrainJob, is_finished
@@ -21,6 +31,8 @@ def test_any_number_of_workers_gives_one_workers_loss_curve(tmp_path, shards, wo
         {"objective": "contrastive", "batch_size": 24},  # Whole groups on each worker.
         {"objective": "contrastive", "batch_size": 13, "contrastive_group": 128},
         {"objective": "gcmae", "micro_batch": 4},
+        {**ROBUST, "batch_size": 13},
+        {**ROBUST, "optimiser": "adamw", "init": saved_vit(tmp_path / "start", **LIKE_DINOV2), "lora_rank": 2},
     ]
     shared = [job_in(tmp_path / f"shared{n}", shards, **changes) for n, changes in enumerate(variants)]
 

@@ -43,8 +43,8 @@ class PretrainSettings:
     """In adapting, each block's learning rate as a share of the next one's."""
 
     objective: Literal[OBJECTIVES] = "mae"  # type: ignore[valid-type]
-    """`mae` is reconstruction alone, `contrastive` adds InfoNCE, and `gcmae` GCMAE's memory bank. `invariance` is InfoNCE
-    alone, between two small views of a tile."""
+    """`mae` is reconstruction alone, `contrastive` adds InfoNCE, and `gcmae` adds GCMAE's memory bank. `invariance`
+    is InfoNCE alone, between two small views of a tile."""
     mask_ratio: float = 0.75
     """The share of a tile's patches that are hidden from the encoder."""
     norm_pix: bool = False

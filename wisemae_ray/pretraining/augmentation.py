@@ -94,7 +94,7 @@ def _draw_stains(random: np.random.Generator, count: int, strength: float) -> np
 
 
 def _draw_colours(random: np.random.Generator, count: int, strength: float) -> np.ndarray:
-    """Each channel gets a gain of 1 ± strength, a little of the others and an offset. That share of views turns grey."""
+    """Each channel gets a gain of 1 ± strength, a little of the others and an offset. That share of views is grey."""
     bounds = np.column_stack([np.where(np.eye(3), 1, _CROSS_TALK), np.full(3, 255 * _OFFSET)])
     maps = np.eye(3, 4) + bounds * random.uniform(-strength, strength, (count, 3, 4))
     is_grey = random.random((count, 1, 1)) < strength

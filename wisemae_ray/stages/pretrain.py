@@ -50,9 +50,8 @@ def _recipe(study: Study, tiles_key: str, lineages: Collection[str]) -> dict[str
         "seed": config.seed,
     }
     if config.pretrain.init:
-        recipe["adapted" if adapts(config.pretrain) else "init"] = find_encoder(
-            config.pretrain.init, config.seed, study.out
-        ).weights
+        start = find_encoder(config.pretrain.init, config.seed, study.out)
+        recipe["adapted" if adapts(config.pretrain) else "init"] = start.weights
     # The first release's keys also hold the settings that an objective ignores.
     if lineage_of(config, recipe, study.folds[0]) in lineages:
         return recipe
