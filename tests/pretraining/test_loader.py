@@ -91,8 +91,10 @@ def test_a_worker_reads_its_own_row_groups_once_and_lets_them_go(tmp_path, monke
     reads, read = Counter(), reader.read
     monkeypatch.setattr(reader, "read", lambda group: reads.update([group]) or read(group))
 
+    batches = load(reader, tiny(batch_size=4), range(1024), share=range(2), px=32)
+
     tracemalloc.start()
-    for _ in load(reader, tiny(batch_size=4), range(1024), share=range(2), px=32):
+    for _ in batches:
         pass
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

@@ -1,10 +1,11 @@
 """Turns shards into one worker's share of each batch, ahead of the model and in bounded memory."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -94,6 +95,9 @@ class Loader:
     def _start(self, reads: StepReads, decoders: ThreadPoolExecutor, pin: bool) -> tuple[ViewBatch, list[Future[None]]]:
         method, share, (step, tiles, _) = self._method, self._share, reads
         random, groups, tasks = seeded_rng(method.seed, Purpose.AUGMENTATION, step), [], []
+        tile_at: Callable[[int], np.ndarray] = partial(self._tile, reads)
+        if sum(group.copies for group in method.views()) > 1:
+            tile_at = cache(tile_at)
         for group in method.views():
             kept = slice(share.start * group.copies, share.stop * group.copies)
             views = draw_views(random, len(tiles) * group.copies, kept, method.tile_px, group)
@@ -101,15 +105,20 @@ class Loader:
                 torch.empty(len(share), group.copies, group.px, group.px, 3, dtype=torch.uint8, pin_memory=pin)
             )
             images = groups[-1].flatten(0, 1).numpy()
-            tasks += [decoders.submit(self._fill, images, indices, reads, views) for indices in _by_symmetry(views)]
+            tasks += [decoders.submit(self._fill, images, indices, tile_at, views) for indices in _by_symmetry(views)]
         random = seeded_rng(method.seed, Purpose.MASKS, step)
         masks = torch.from_numpy(method.draw_masks(random, len(tiles), slice(share.start, share.stop)))
         return ViewBatch(step, tiles, share, groups, masks.pin_memory() if pin else masks), tasks
 
-    def _fill(self, images: np.ndarray, indices: list[int], reads: StepReads, views: list[View]) -> None:
-        copies, px = len(views) // len(self._share), self._method.tile_px
-        sources = (reads.sources[index // copies] for index in indices)
-        tiles = (_decode(jpegs.result()[row], px, self._reader.path_of(group)) for group, row, jpegs in sources)
+    def _tile(self, reads: StepReads, at: int) -> np.ndarray:
+        group, row, jpegs = reads.sources[at]
+        return _decode(jpegs.result()[row], self._method.tile_px, self._reader.path_of(group))
+
+    def _fill(
+        self, images: np.ndarray, indices: list[int], tile_at: Callable[[int], np.ndarray], views: list[View]
+    ) -> None:
+        copies = len(views) // len(self._share)
+        tiles = (tile_at(index // copies) for index in indices)
         images[indices] = render(tiles, [views[index] for index in indices], images.shape[1])
 
 

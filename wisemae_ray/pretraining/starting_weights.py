@@ -50,11 +50,12 @@ def load_plain_vit(encoder: VitEncoder, spec: str, tile_px: int, seed: int) -> N
     backbone, stack = load_backbone(spec, seed), encoder.stack
     vit = backbone.model
     if not isinstance(vit, VisionTransformer) or vit.patch_embed.patch_size != (PATCH_PX, PATCH_PX):
-        raise InputError(f"pretrain.init {spec} is no ViT with {PATCH_PX} px patches. Choose one that is.")
+        raise InputError(f"pretrain.init {spec} is no ViT with {PATCH_PX} px patches. Use --config adapt.")
     if (len(vit.blocks), vit.embed_dim) != (stack.depth, stack.width):
         raise InputError(
             f"pretrain.init {spec} has {len(vit.blocks)} blocks of width {vit.embed_dim}, and the model to train has "
-            f"{stack.depth} of width {stack.width}. Set pretrain.model, or pretrain.depth and pretrain.width, to match."
+            f"{stack.depth} of width {stack.width}. "
+            "Use --config adapt, or set pretrain.model, or pretrain.depth and pretrain.width, to match."
         )
     # A ViT that pools before its last norm calls that norm fc_norm.
     state = {
@@ -64,7 +65,7 @@ def load_plain_vit(encoder: VitEncoder, spec: str, tile_px: int, seed: int) -> N
     if state.keys() != own.keys() or not _same_blocks(vit, encoder.blocks, state):
         raise InputError(
             f"pretrain.init {spec} is no plain ViT: it has layer scales, registers, or other heads or activations. "
-            "Choose a plain one, such as vit_base_patch16_224.mae, or use this one as it is with --encoder."
+            "Use --config adapt, or choose a plain one, such as vit_base_patch16_224.mae."
         )
     side = tile_px // PATCH_PX
     positions = state["pos_embed"]
