@@ -45,6 +45,7 @@ def predict(finished):
 COMMANDS = {
     "mil": lambda finished: wisemae_ray.mil(finished.config),
     "clam": lambda finished: wisemae_ray.export(out=finished.out, to="clam"),
+    "stamp": lambda finished: wisemae_ray.export(out=finished.out, to="stamp"),
     "qupath": lambda finished: wisemae_ray.export(out=finished.out, to="qupath"),
     "predict": predict,
     "predict a slide": lambda finished: wisemae_ray.predict(
@@ -64,6 +65,7 @@ COMMANDS = {
         ("encoders/*/lineage.json", "mil"),
         ("mil/*/metrics.csv", "mil"),
         ("features/*/*.h5", "clam"),
+        ("features/*/*.h5", "stamp"),
         ("features/*/*.h5", "predict"),
         ("features/*/manifest.csv", "clam"),
         ("mil/*/splits.csv", "clam"),

@@ -49,6 +49,7 @@ def contents(folder, pattern):
 @pytest.mark.parametrize(
     ("command", "settings", "free_kb", "made"),
     [
+        ("qc", {}, 100, "qc/*/qc.csv"),
         ("tiles", {}, 3000, "tiles/*/shards/*"),
         ("pretrain", {}, 1000, "encoders/*/model/*"),
         ("embed", {}, 400, "features/*/*.h5"),
@@ -57,6 +58,7 @@ def contents(folder, pattern):
         ("probe", {}, 20, "probes/*/metrics.csv"),
         ("finetune", BRIEF_FINETUNE, 200, "finetunes/*/metrics.csv"),
         ("export", {"to": "clam"}, 100, "exports/*/pt_files/*"),
+        ("export", {"to": "stamp"}, 100, "exports/*/features/*"),
         ("predict", {}, 20, "predictions/*/*.geojson"),
         ("sweep", {"sweep.grid": {"mil.epochs": [1, 2]}, "mil.seeds": 1}, 40, "sweeps/*/results.csv"),
     ],
@@ -145,6 +147,8 @@ def test_a_read_only_workspace_serves_what_is_finished_and_refuses_new_work_at_o
         ("probe", {}),
         ("finetune", BRIEF_FINETUNE),
         ("export", {"to": "clam"}),
+        ("export", {"to": "stamp"}),
+        ("qc", {}),
         ("predict", {"model": finished.mil, "slides": slide}),
         ("clean", {"delete": tiles}),
     ]:

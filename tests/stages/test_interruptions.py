@@ -79,11 +79,13 @@ def test_a_run_stopped_in_every_stage_leaves_no_process_and_loses_nothing(drawn,
 @pytest.mark.parametrize(
     ("command", "settings", "sign", "made"),
     [
+        ("qc", {}, "qc/*/previews/*", "qc.csv"),
         ("probe", {}, "probes/*/settings.json", "predictions.csv"),
         ("finetune", BRIEF_FINETUNE | {"finetune.seeds": 3}, "finetunes/*/runs/*/predictions.csv", "predictions.csv"),
         ("sweep", {"sweep.grid": "{mil.epochs: [20, 21]}", "mil.seeds": 2}, "mil/*/trials/**/*.json", "results.csv"),
         ("predict", {}, "features/predict-*/*.h5", "predictions.csv"),
         ("export", {"to": "clam"}, "exports/*/settings.json", "pt_files/*"),
+        ("export", {"to": "stamp"}, "exports/*/settings.json", "features/*"),
     ],
 )
 def test_any_other_command_goes_on_from_where_it_was_stopped(finished, tmp_path, command, settings, sign, made, stop):
@@ -157,6 +159,19 @@ def test_two_commands_on_one_workspace_do_the_long_work_once(drawn, tmp_path, un
     assert len(list(tmp_path.glob("encoders/*/tensorboard/*"))) == 1  # Each start of a training adds one.
     assert weights(tmp_path / "encoders" / unbroken.name) == weights(unbroken)
     assert predictions(tmp_path) == predictions(unbroken.parents[1])
+
+
+@pytest.mark.parametrize(
+    ("command", "settings", "made"), [("qc", {}, "qc.csv"), ("export", {"to": "stamp"}, "features/*")]
+)
+def test_two_of_a_brief_command_at_once_give_what_one_gives(finished, tmp_path, command, settings, made):
+    alone = execute(command, finished.config, settings, out=shutil.copytree(finished.out, tmp_path / "alone")).path
+    runs = [Wisemae(command, *finished.arguments, *flags(settings)) for _ in range(2)]
+
+    (together,) = {run.finish().result for run in runs}
+
+    ours, theirs = ({path.name: path.read_bytes() for path in folder.glob(made)} for folder in (together, alone))
+    assert ours == theirs != {}
 
 
 def test_the_full_vit_base_takes_steps_on_two_workers(drawn, tmp_path):

@@ -6,8 +6,12 @@ import sys
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
+
+from wisemae_ray import InputError
+from wisemae_ray.evaluation.controls import typed_covariates
 
 HUNDRED = list(range(1, 101))
 BOMB = "slides: [&a0 [x, x], " + ", ".join(f"&a{n + 1} [{', '.join([f'*a{n}'] * 10)}]" for n in range(12)) + "]"
@@ -40,6 +44,14 @@ def write_claims(folder, tiles):
     return ["mil", "--features", folder, "--label_pattern", r"([ab])\d+\.h5"]
 
 
+def test_a_covariate_has_at_most_200_categories():
+    wards = pd.DataFrame({"ward": [f"ward {number}" for number in range(201)]})
+
+    assert typed_covariates(wards[:200]).ward.nunique() == 200
+    with pytest.raises(InputError, match=r"201 different values.* is 200"):
+        typed_covariates(wards)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")
 def test_sizes_past_the_limits_are_refused_quickly_in_little_memory(tmp_path):
     write_terapixel_header(tmp_path / "huge.tif")
@@ -47,6 +59,10 @@ def test_sizes_past_the_limits_are_refused_quickly_in_little_memory(tmp_path):
     (tmp_path / "loop.yaml").write_text("slides: &a [*a]")
     cases = [
         (["tiles", "--slides", tmp_path / "huge.tif"], 3, "250 gigapixels"),
+        (["qc", "--slides", tmp_path / "huge.tif"], 3, "250 gigapixels"),
+        (["view", "--port", 10**6], 2, "port is 1000000"),
+        (["mil", "--label_column", *(f"gene{number}" for number in range(1001))], 2, "number of targets is 1001"),
+        (["mil", "--label_column", *HUNDRED, "--split.folds", 100, "--mil.seeds", 11], 2, "trainings"),
         (write_claims(tmp_path / "past", 10**9), 2, "The limits are"),
         (write_claims(tmp_path / "within", 5 * 10**6), 2, "holds fewer"),
         (["run", "--config", tmp_path / "bomb.yaml"], 2, "bomb.yaml holds over 100,000 values"),
