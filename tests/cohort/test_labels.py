@@ -244,6 +244,20 @@ def test_the_cohort_tells_its_columns_and_its_slides_of_unknown_patient(tmp_path
     assert not cohort_from(tmp_path, slides, "Slide,label\na,x\n").unidentified
 
 
+def test_messages_name_each_role_once_and_few_long_names(tmp_path):
+    names = [f"{number}{'-long' * 12}" for number in range(6)]
+
+    cohort = cohort_from(
+        tmp_path,
+        ["a.svs", *(f"{name}.svs" for name in names)],
+        "Slide,label,age,sex\na,x,60,F\n",
+        covariates=["age", "sex"],
+    )
+
+    assert "clinical variables from columns ('age', 'sex')" in cohort.columns[0]
+    assert any(note.endswith(f"(6): {names[0]}, {names[1]} and 4 more.") for note in cohort.notes)
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize(
     "classes", ["bénin malin", "bösartig gutartig", "lesão não", "blød hård", "naïve treated", "20× 40×", "Crohn’s UC"]

@@ -98,3 +98,8 @@ def test_the_cpu_recipe_leaves_the_geometry_and_the_bag_alone():
     config = load_config(ROOT / "configs/cpu.yaml")
 
     assert (config.tiles, config.embed) == (Config().tiles, Config().embed)
+
+
+def test_a_no_break_space_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"line 3: .* no-break spaces"):
+        from_yaml(tmp_path, "mil:\n  seeds:\xa02\n  epochs: 3\n")

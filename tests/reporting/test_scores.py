@@ -68,7 +68,7 @@ def test_a_sound_result_has_no_caution_and_a_tie_goes_to_balanced_accuracy(tmp_p
     splits = splits_of(["yes"] * 30 + ["no"] * 90)
     outputs = {"poor": logits(splits, 0.3), "good": logits(splits, 2)}
     log_metrics(write_result(tmp_path, "a", splits, YES_NO, outputs))
-    assert [line.split(":")[0] for line in said().splitlines()] == ["good, test", "poor, test"]
+    assert [line.split(":")[0] for line in said().splitlines()[1:]] == ["good, test", "poor, test"]
 
     outputs = {"shy": outputs["good"] - (0, 2), "good": outputs["good"]}
     log_metrics(write_result(tmp_path, "b", splits, YES_NO, outputs))
@@ -130,7 +130,7 @@ def test_a_new_kind_of_target_is_scored_ranked_and_reported(tmp_path, said):
         "near": write_result(tmp_path, "near", splits, Amount(), {"control": truth - 3, "m": truth + 1}),
     }
     log_metrics(results["near"])
-    assert said() == "m, test: mae 1.000 [1.000, 1.000]\ncontrol, test: mae 3.000 [3.000, 3.000]"
+    assert said().endswith(":\nm, test: mae 1.000 [1.000, 1.000]\ncontrol, test: mae 3.000 [3.000, 3.000]")
 
     folder = sweep(tmp_path, results)
 

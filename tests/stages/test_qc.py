@@ -40,7 +40,7 @@ def flags_in(folder, name="qc.csv"):
     return pd.read_csv(folder / name, index_col="slide_id")["flags"].dropna().to_dict()
 
 
-def test_qc_flags_the_odd_slides_and_the_report_says_what_differs_by_class(study, said, tmp_path):
+def test_qc_flags_the_odd_slides_and_the_report_says_what_differs_by_class(study, said, tmp_path, caplog):
     (tmp_path / "cut.svs").write_bytes((study["slides"] / "s0.tif").read_bytes()[:5000])
     outcome = execute("qc", study, slides=[study["slides"], tmp_path])
     before = stamps(outcome.path, "previews/*")
@@ -55,6 +55,7 @@ def test_qc_flags_the_odd_slides_and_the_report_says_what_differs_by_class(study
     }
     assert list(outcome.failed_slides) == ["cut"]
     assert "blurred: out of focus" in said()
+    assert "3 of 19 measured slides have a quality flag" in caplog.text
     assert "the tissue is out of focus" in (outcome.path / "manifest.csv").read_text()
     assert (outcome.path / "previews/pen.jpg").exists()
     assert "differ by class in" in page and "stain strength" in page and "differ by site" not in page

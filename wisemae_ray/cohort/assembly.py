@@ -65,7 +65,9 @@ def load_cohort(config: Config, *, is_external: bool = False) -> Cohort:
     )
     if cohort.labels or not config.model:
         refuse_other_groupings(tables, people, labels)
-        notes += counted("Slides that are taken by their names for sections of one specimen", sorted(sections))
+        notes += counted(
+            "Slides that share a split, since they are named like sections of one specimen", sorted(sections)
+        )
     if (tables or from_paths) and (cohort.labels or not config.model):
         notes += _unlabelled(labels, facts, given=facts.labelled | from_paths.keys())
     if (ungrouped := sum(bool(labels[name]) and name not in sections for name in unknown)) and not config.model:

@@ -67,7 +67,8 @@ def text_table(columns: dict[str, Sequence[object]]) -> pd.DataFrame:
 
 def counted(what: str, names: Sequence[str]) -> list[str]:
     """Return a note that counts and names things, or no note if there are none."""
-    return [f"{what} ({len(names):,}): {some(names)}."] if names else []
+    most = 2 if sum(map(len, names[:5])) > 200 else 5  # Five of TCGA's names would fill four lines.
+    return [f"{what} ({len(names):,}): {some(names, most)}."] if names else []
 
 
 def most_held_out(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:

@@ -11,7 +11,7 @@ from wisemae_ray.console import some
 
 ABSENT = "absent"  # In place of a column's name: the table has no such column.
 _ROLE_WORDS = {"slide": "slides", "case": "cases", "patient": "patients", "label": "labels", "site": "sites"}
-_ROLE_WORDS |= {"time": "times", "event": "events", "censored": "censoring", "variable": "a clinical variable"}
+_ROLE_WORDS |= {"time": "times", "event": "events", "censored": "censoring", "variable": "clinical variables"}
 _MOST_NAMED = 12
 OUTCOMES = ("label", "time", "event", "censored")
 
@@ -91,9 +91,13 @@ class Table:
 
     def describe_roles(self) -> str:
         roles = [role for role in dict.fromkeys([*_ROLE_WORDS, *self.columns]) if role in self.columns]
+        names: dict[str, list[str]] = {}
+        for role in roles:
+            names.setdefault(sort_of(role), []).append(self.column_name(self.columns[role]))
         taken = [
-            f"{_ROLE_WORDS.get(sort_of(role), sort_of(role))} from column {self.column_name(self.columns[role])}"
-            for role in roles
+            f"{_ROLE_WORDS.get(sort, sort)} from "
+            + (f"columns ({some(own, _MOST_NAMED)})" if own[1:] else f"column {own[0]}")
+            for sort, own in names.items()
         ]
         return f"{self.body.name}: {', '.join(taken)}{'' if 'patient' in roles else '; no patient column'}."
 

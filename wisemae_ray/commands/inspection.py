@@ -38,7 +38,7 @@ def _describe_cohort(study: Study) -> Iterator[str]:
     yield f"{len(rows):,} {unit} of {rows.patient.nunique():,} patients, {rows.label.notna().sum():,} labelled"
     yield from describe_targets(inputs, study.targets)
     if inputs.files and inputs.files.provenance.dim:
-        yield f"They are from {inputs.files.provenance}"
+        yield f"The features are from {inputs.files.provenance}"
     if scales := Counter(f"{source.mpp:.2f}" for source in inputs.slides.values() if source.mpp):
         yield "µm per pixel: " + some([f"{mpp} ({count:,})" for mpp, count in scales.most_common()])
     if rows.enlarged.any():

@@ -211,7 +211,12 @@ def _parse_yaml(content: str | bytes, origin: str) -> Any:
         return yaml.load(content, Loader=_TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: {error.problem}. Write valid YAML, indented with spaces.") from None
+        # Text that is copied from a page may hold these, and they look like spaces.
+        is_pasted = "\xa0".encode() in (content.encode(errors="replace") if isinstance(content, str) else content)
+        remedy = (
+            "Replace its no-break spaces with plain ones" if is_pasted else "Write valid YAML, indented with spaces"
+        )
+        raise InputError(f"{origin}{line}: {error.problem}. {remedy}.") from None
     except (OverflowError, RecursionError):
         raise InputError(
             f"{origin} holds over {MAX_VALUES:,} values, counting what aliases repeat, or nests them over "

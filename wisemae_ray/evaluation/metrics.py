@@ -67,18 +67,18 @@ def log_metrics(folder: UPath) -> None:
     if not (each := StoredScores(folder).each()):
         log.info("All patients were trained on, so there are no scores.")
     for scores in each:
-        if len(scores.targets) > 1:
-            log.info("%s:", scores.target.name)
+        log.info("Scores for %s, with 95%% intervals in brackets:", scores.target.name)
         for split in scores.reported_splits:
             where = SPLIT_TITLES[split] + ", by patient" * scores.joins_slides
             for model in scores.models_on(split):
                 shown = (f"{m.name} {interval(*scores.headline(model, split, m.name))}" for m in scores.shown(split))
                 first = scores.shown(split)[0].name
                 alone = f". One seed alone: {first} {spread}" if (spread := scores.spread(model, split, first)) else ""
-                log.info("%s, %s: %s%s", model, where, ", ".join(shown), alone)
+                name = model + " (control)" * (model in scores.controls)
+                log.info("%s, %s: %s%s", name, where, ", ".join(shown), alone)
             for gain in gains(scores, split):
                 gap = f"{scores.shown(split)[0].name} {interval(gain.difference, gain.low, gain.high, '+z.3f')}"
-                log.info("%s less %s, %s: %s. %s", gain.model, gain.against, where, gap, gain.verdict)
+                log.info("%s minus %s, %s: %s. %s", gain.model, gain.against, where, gap, gain.verdict)
         for caution in [*scores.cautions, *map(scores.about, scores.ranking.cautions)]:
             log.warning("%s", caution)
 

@@ -47,7 +47,7 @@ def embed_images(paths: Mapping[str, UPath], encoder: "Encoder", threads: int) -
 def mean_features(paths: Mapping[str, UPath]) -> Vectors:
     """Return the mean of each file's bag."""
     means: Vectors = {}
-    with ThreadPoolExecutor(_BAGS_IN_MEMORY) as pool, progress("Averaging bags", len(paths), "slides") as advance:
+    with ThreadPoolExecutor(_BAGS_IN_MEMORY) as pool, progress("Reading features", len(paths), "slides") as advance:
         for name, mean in zip(paths, pool.map(_mean_feature, paths.values()), strict=True):
             means[name] = mean
             advance()

@@ -67,7 +67,7 @@ def variables_by_case(study: Study, bags: Sequence[BagSet], names: Sequence[str]
         theirs = study.inputs.external.variables[name] if study.inputs.external else {}
         values |= zip(theirs, spelled_as(sorted(set(values.values())), theirs.values()), strict=True)
         found = {case: {values[slide] for slide in own if slide in values} for case, own in slides.items()}
-        if torn := [case for case, own in found.items() if len(own) > 1]:
+        if torn := [f"{case} ({' and '.join(sorted(own))})" for case, own in found.items() if len(own) > 1]:
             raise InputError(
                 f"The slides of {some(torn)} differ in {name!r}, though each patient is one case here. Give a "
                 "patient's slides one value, or leave that column out."

@@ -8,7 +8,7 @@ from upath import UPath
 
 from wisemae_ray.config.tiles import TileSettings
 from wisemae_ray.console import log, some
-from wisemae_ray.quality.table import read_quality
+from wisemae_ray.quality.table import QC_FILE, read_quality
 from wisemae_ray.runtime.slide_pool import PoolShape, SlideJob
 from wisemae_ray.slides.survey import SlideSource
 from wisemae_ray.stages.estimates import tissue_tiles
@@ -58,6 +58,12 @@ class QcStep(SlideStep):
                     "(%s). To use all of it, run again with a new --out.",
                     *(folder, len(names), some(names)),
                 )
+        measured = slides[slides.tissue_mm2.notna() & slides.slide_id.isin(self.job.sources)]
+        if len(measured):
+            log.info(
+                "%s of %s measured slides have a quality flag. The table is %s, and previews/ beside it has pictures.",
+                *(f"{(measured['flags'] != '').sum():,}", f"{len(measured):,}", self.result.folder / QC_FILE),
+            )
         return previews
 
 

@@ -21,6 +21,7 @@ from wisemae_ray.pretraining.job import adapts
 from wisemae_ray.stages.encoder_refs import EncoderRef, find_encoder
 from wisemae_ray.stages.external import with_external
 from wisemae_ray.stages.inputs import Inputs, read_inputs
+from wisemae_ray.targets.kinds.classes import Classes
 from wisemae_ray.targets.target import Target
 from wisemae_ray.workspace.files import as_path
 
@@ -199,12 +200,16 @@ def _pretrained_on(inputs: Inputs, pretrains: bool, table: pd.DataFrame) -> pd.D
 
 
 def describe_targets(inputs: Inputs, targets: Sequence[Target]) -> list[str]:
-    return [
-        f"{target.name}{' in the external cohort' * (cohort is inputs.external)}. {target.summary(rows)}"
-        for target in targets
-        for cohort in inputs.cohorts
-        if len(rows := labelled_rows(target, cohort))
-    ]
+    lines = []
+    for target in targets:
+        lines += [
+            f"Target {target.name}{' in the external cohort' * (cohort is inputs.external)}. {target.summary(rows)}."
+            for cohort in inputs.cohorts
+            if len(rows := labelled_rows(target, cohort))
+        ]
+        if isinstance(target, Classes) and target.width == 2 and not inputs.cohort.labels[target.name].settings.order:
+            lines[-1] += " To choose the other, list it last in this target's `order`, under `targets`."
+    return lines
 
 
 def _tell(inputs: Inputs, targets: Sequence[Target], splits: Splits, writes: bool, pretrains_here: bool) -> None:

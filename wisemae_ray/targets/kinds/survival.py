@@ -68,9 +68,11 @@ class Survival(Target):
     def summary(self, rows: pd.DataFrame) -> str:
         time, event = times_and_events(rows.drop_duplicates("patient"))
         # Follow-up is what the censored show of it, by the reverse Kaplan-Meier method.
-        medians = {"follow-up": life_table(time, ~event).median, "time to the event": life_table(time, event).median}
+        medians = {"follow-up": life_table(time, ~event).median, "survival": life_table(time, event).median}
         said = [f"median {of} {'not reached' if median is None else f'{median:,g}'}" for of, median in medians.items()]
-        return f"Survival: {len(time):,} patients, {event.sum():,} events, {', '.join(said)}"
+        return (
+            f"Survival: {len(time):,} patients, {event.sum():,} events, {', '.join(said)} (in the table's unit of time)"
+        )
 
     def strata(self, rows: pd.DataFrame) -> list[str]:
         (time, event), names = times_and_events(rows), np.empty(len(rows), object)
