@@ -144,7 +144,7 @@ def test_an_external_covariate_is_read_as_the_studys_or_refused(study, tmp_path)
     assert f"done    mil/{result.name}" in wisemae_ray.inspect(*asked)
     plan = wisemae_ray.inspect(settings, QUESTIONS)
     assert "tissue" not in plan and "The positive class is wild. To choose the other" in plan
-    rows.assign(age=rows.age.max() + rows.index % 12).to_csv(external["labels"], index=False)
+    rows.assign(age=rows.age.max() + rows.patient.factorize()[0] % 12).to_csv(external["labels"], index=False)
     assert "to do   mil/" in wisemae_ray.inspect(*asked)  # These patients are only older.
     for changed in ({"sex": rows.sex.map({"F": "female", "M": "male"})}, {"age": rows.age * 365}):
         rows.assign(**changed).to_csv(external["labels"], index=False)
