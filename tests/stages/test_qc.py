@@ -56,6 +56,7 @@ def test_qc_flags_the_odd_slides_and_the_report_says_what_differs_by_class(study
     assert list(outcome.failed_slides) == ["cut"]
     assert "blurred: out of focus" in said()
     assert "3 of 19 measured slides have a quality flag" in caplog.text
+    assert "pretrained" not in said()
     assert "the tissue is out of focus" in (outcome.path / "manifest.csv").read_text()
     assert (outcome.path / "previews/pen.jpg").exists()
     assert "differ by class in" in page and "stain strength" in page and "differ by site" not in page

@@ -68,16 +68,15 @@ def _without_overlap(
     ]
     if torn and settings.on_overlap == "error":
         raise InputError(
-            f"{source} puts patients in two splits ({len(torn):,}): {some(torn, 20)}. Correct it, or keep only their "
-            "most held-out slides with --split.on_overlap drop. Identical files count as one patient's."
+            f"{source} puts patients in two splits ({len(torn):,}): {some(torn, 20)}. Correct it, or add "
+            "--split.on_overlap drop, which keeps their slides in test, or else those in val. "
+            "Identical files count as one patient's."
         )
     kept = {
         slide_id: split for slide_id, split in placed if split == max(splits_of[patients[slide_id]], key=SPLITS.index)
     }
     dropped = {slide_id for slide_id, _ in placed if slide_id not in kept}
-    notes += counted(
-        f"Slides dropped because their patients ({len(torn):,}) are also in a more held-out split", sorted(dropped)
-    )
+    notes += counted(f"Slides dropped because their patients ({len(torn):,}) are also in val or test", sorted(dropped))
     return OwnFold(kept, dropped)
 
 

@@ -69,7 +69,7 @@ def assign_splits(
     patients = _link_patients(slides, notes)
     own = own_folds(cohort, settings, dict(zip(ids, patients, strict=True)), notes)
     if own and settings.folds not in (1, len(own)):
-        notes.append(f"split.folds is not used, since your own split wins. That has {len(own)}.")
+        notes.append(f"split.folds is not used, since your own split sets the number of folds ({len(own)}).")
     groups = _link_sites(slides, patients) if settings.by == "site" else patients
     counts, folds = count_patients(groups, patients, strata), len(own) or settings.folds
 
@@ -104,7 +104,7 @@ def assign_splits(
     if is_pinned and not own and len(of_encoders.rows):
         torn = of_encoders.recall(slides, groups, settings.by).values()
         merged = sorted({group for fold in torn for group, parts in fold.items() if len(parts) > 1})
-        notes += counted("Patients who now join slides from different splits, and take the least held-out one", merged)
+        notes += counted("Patients whose slides were in two splits, and now go to train, or else to val", merged)
         if not _is_as_even(pinned := held_out(splits), free := held_out(unpinned := split())):
             tested, usual = (
                 sum(

@@ -97,7 +97,8 @@ def open_studies(configs: Sequence[Config], goals: Sequence[str], *, writes: boo
                     peers=[splits for _, splits in assigned.values()],
                 ),
             )
-            _tell(found, targets, assigned[key][1], writes, any(pretrains) and not config.pretrain.slides)
+            pretrains_here = any(pretrains) and not config.pretrain.slides and "qc" not in goals
+            _tell(found, targets, assigned[key][1], writes, pretrains_here)
         targets, splits = assigned[key]
         encoder = start if config.encoder and start else None
         study = Study(
