@@ -4,6 +4,7 @@ Colour alone is always among the rows. On a CPU the recipes are combined with `-
 --keep, a recipe and seed that are finished are not run again.
 """
 
+import shutil
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -57,7 +58,7 @@ RECIPES = {
     "gcmae": Recipe(settings={"objective": "gcmae"}),
     "robust": Recipe(["robust"]),
     "start": Recipe(["adapt"], DINOV2, trains=False),
-    "adapt": Recipe(["adapt"], DINOV2 | {"epochs": 10_000}),
+    "adapt": Recipe(["adapt"], DINOV2),
     "energy-fifth": Recipe(fifth="energy"),
     "random-fifth": Recipe(fifth="random"),
 }
@@ -76,10 +77,11 @@ class Trials:
         """`name` is a recipe's, with @STEPS for a schedule of another length."""
         kept = self.folder / f"{name}-{seed}.parquet"
         if not kept.exists():
-            with tempfile.TemporaryDirectory() as scratch:
-                seconds = self._train(name, seed, as_path(scratch))
-                encoder = load_encoder(scratch, seed, self.arguments.device)
-                features, colours = embed_images(self.paths, encoder, self.arguments.threads)
+            folder = kept.with_suffix("")
+            shutil.rmtree(folder, ignore_errors=True)  # A resumed run would be timed short.
+            seconds = self._train(name, seed, as_path(folder))
+            encoder = load_encoder(str(folder), seed, self.arguments.device)
+            features, colours = embed_images(self.paths, encoder, self.arguments.threads)
             target = Classes.of(self.rows)
             if not (colour := self.folder / "colour.parquet").exists():
                 probe("colour", colours, self.rows, target, 0).assign(seconds=0.0).to_parquet(colour)
@@ -151,7 +153,7 @@ def main() -> None:
     parser.add_argument("--model", default="small", help="the size of a new ViT on a GPU")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--threads", type=int, default=cpu_count())
-    parser.add_argument("--keep", type=Path, help="a folder for the predictions on these tiles")
+    parser.add_argument("--keep", type=Path, help="a folder for the encoders and predictions of these tiles")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     with tempfile.TemporaryDirectory() as scratch:

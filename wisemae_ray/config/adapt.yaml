@@ -2,7 +2,8 @@
 pretrain:
   objective: invariance
   colour_jitter: 0.4
-  view_size: 0.5
-  layer_decay: 0.9
+  view_size: 0.375
+  temperature: 0.3
+  layer_decay: 0.85
   lr: 2e-3
   epochs: 10
