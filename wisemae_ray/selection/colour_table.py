@@ -1,16 +1,21 @@
-"""Apply any map of colours at the cost of a look-up. A slide has few of the 16 million, so each is worked out once."""
+"""Apply any map of colours at the cost of a look-up. A slide has few of the 16 million, so each is worked out once.
+
+The look-up waits for memory. Nearby pixels differ more in brightness than in hue, so a colour's place in the table has
+green as its lowest byte, and above it the differences of red and of blue from green. They then share cache lines.
+"""
 
 from collections.abc import Callable
 
 import numba
 import numpy as np
-from numpy import uint32, uint64
+from numpy import uint8, uint32
 
 ColourMap = Callable[[np.ndarray], np.ndarray]
 """Takes (colours, 3) uint8, and gives (colours, 3) on a scale of 0 to 255."""
 
 _KNOWN = 1 << 24
-_MOST_UNKNOWN = 8192  # Groups of four pixels that wait for new colours.
+_RUN = 512  # Pixels that pass through each of the look-up's loops together. Apart, those loops are vectorised.
+_MOST_UNKNOWN = 1 << 15  # Pixels that wait for new colours.
 
 
 class ColourTable:
@@ -21,49 +26,50 @@ class ColourTable:
         self._table = np.zeros(1 << 24, uint32)  # Only the pages that are written take memory.
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        if images.size % 12 or not images.flags.carray:
-            padded = np.pad(images.ravel(), (0, -images.size % 12))
-            return self(padded)[: images.size].reshape(images.shape)
-        groups = images.reshape(-1, 12).view("<u4")
-        waiting, done = np.empty(_MOST_UNKNOWN, np.int64), 0
-        while done < len(groups):
-            done, count = _look_up(groups.ravel(), self._table, done, waiting)
+        images = images if images.flags.carray else images.copy()
+        values, done = images.reshape(-1), 0
+        waiting, places = np.empty(_MOST_UNKNOWN, np.int64), np.empty(_MOST_UNKNOWN, "<u4")
+        while done < len(values):
+            done, count = _look_up(values, self._table, done, waiting, places)
             if count:
-                rest = groups[waiting[:count]]
-                self._learn(rest.view(np.uint8).reshape(-1, 3))
-                _look_up(rest.ravel(), self._table, 0, np.empty(1, np.int64))
-                groups[waiting[:count]] = rest
+                mapped = self._map(_colours_at(places[:count]))
+                _learn(np.rint(mapped.clip(0, 255)).astype(uint8), places, self._table, values, waiting)
         return images
 
-    def _learn(self, colours: np.ndarray) -> None:
-        codes = _codes(colours)
-        codes = np.unique(codes[self._table[codes] == 0])
-        mapped = self._map(codes.view(np.uint8).reshape(-1, 4)[:, :3].copy())
-        self._table[codes] = _codes(np.rint(mapped.clip(0, 255)).astype(np.uint8)) | _KNOWN
 
-
-def _codes(colours: np.ndarray) -> np.ndarray:
-    words = np.zeros((len(colours), 4), np.uint8)
-    words[:, :3] = colours
-    return words.view("<u4").ravel()
+def _colours_at(places: np.ndarray) -> np.ndarray:
+    green, red, blue, _ = places.view(uint8).reshape(-1, 4).T
+    return np.column_stack([red + green, green, blue + green])
 
 
 @numba.njit(cache=True, nogil=True)
-def _look_up(words: np.ndarray, table: np.ndarray, start: int, waiting: np.ndarray) -> tuple[int, int]:
-    """Map four pixels, which are three words, at a time. Return where it stopped, and how many groups are waiting."""
-    count, low = 0, uint32(0xFFFFFF)
-    for group in range(start, len(words) // 3):
-        at = uint64(3 * group)
-        first, second, third = words[at], words[at + uint64(1)], words[at + uint64(2)]
-        a, b = table[uint64(first & low)], table[uint64((first >> 24 | second << 8) & low)]
-        c, d = table[uint64((second >> 16 | third << 16) & low)], table[uint64(third >> 8)]
-        if a & b & c & d & _KNOWN:
-            words[at] = (a & low) | b << 24
-            words[at + uint64(1)] = (b & low) >> 8 | c << 16
-            words[at + uint64(2)] = (c & low) >> 16 | d << 8
-        else:
-            waiting[count] = group
-            count += 1
-            if count == len(waiting):
-                return group + 1, count
-    return len(words) // 3, count
+def _learn(mapped: np.ndarray, places: np.ndarray, table: np.ndarray, values: np.ndarray, waiting: np.ndarray) -> None:
+    for at, (red, green, blue) in enumerate(mapped):
+        table[places[at]] = red | green << 8 | blue << 16 | _KNOWN
+        values[waiting[at]], values[waiting[at] + 1], values[waiting[at] + 2] = red, green, blue
+
+
+@numba.njit(cache=True, nogil=True)
+def _look_up(
+    values: np.ndarray, table: np.ndarray, start: int, waiting: np.ndarray, unknown: np.ndarray
+) -> tuple[int, int]:
+    """Map pixels in place, and note where those of unknown colours are. Return where it stopped, and their count."""
+    places, words, count = np.empty(_RUN, uint32), np.empty(_RUN, uint32), 0
+    while start < len(values) and count + _RUN <= len(waiting):
+        run = values[start : start + 3 * _RUN]
+        pixels, known = len(run) // 3, uint32(_KNOWN)
+        for at in range(pixels):
+            red, green, blue = run[3 * at], run[3 * at + 1], run[3 * at + 2]
+            places[at] = green | uint32(uint8(red - green)) << 8 | uint32(uint8(blue - green)) << 16
+        for at in range(pixels):
+            words[at] = table[places[at]]
+        for at in range(pixels):
+            word = words[at]
+            known = uint32(known & word)
+            run[3 * at], run[3 * at + 1], run[3 * at + 2] = uint8(word), uint8(word >> 8), uint8(word >> 16)
+        for at in range(0 if known else pixels):
+            if not words[at]:
+                waiting[count], unknown[count] = start + 3 * at, places[at]
+                count += 1
+        start += len(run)
+    return start, count
