@@ -18,6 +18,7 @@ from wisemae_ray.reporting.blocks import (
     TextTable,
     capitalised,
     data_uri,
+    nouns_for,
     with_interval,
 )
 from wisemae_ray.reporting.figures import kept_figure
@@ -39,8 +40,9 @@ def pretraining_blocks(entry: Entry) -> list[PageBlock]:
         f"The loss went from {first:.3f} to {last:.3f}."
     )
     if (path := entry.folder / "slides.csv").exists():
-        slides = read_columns(path, ["patient"])
-        summary += f" The encoder sees {len(slides):,} slides of {slides['patient'].nunique():,} patients."
+        slides = read_columns(path, ["slide_id", "patient"])
+        rows, groups = nouns_for(slides["slide_id"])
+        summary += f" The encoder sees {len(slides):,} {rows} of {slides['patient'].nunique():,} {groups}."
     losses = loss_table(history, table("validation.csv", "step", "loss"))
     caption = "Validation patients are pretrained on too; test patients are not."
     pictures = [kept_figure(entry.folder, "loss", "Loss", losses, draw_loss, caption)]
@@ -89,4 +91,4 @@ def _draw_probe(figure: Figure, scores: pd.DataFrame, title: str) -> None:
         label = "starting weights" if row.model == ENCODER else "colour alone"
         axes.axhline(row.value, color=colour, linewidth=1, linestyle="--", label=label)
     axes.set(xlabel="step", ylabel=f"validation {title}")
-    axes.legend()
+    figure.legend(loc="outside upper center", ncols=3, columnspacing=1, handlelength=1.5)

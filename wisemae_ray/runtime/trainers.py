@@ -138,7 +138,8 @@ def _describe(states: Sequence[dict[str, Any]]) -> str:
         return f"{len(states)} encoders"
     (state,) = states
     speed = f"{state['tiles_per_second']:,.0f} tiles/s, {state['waiting_share']:.0%} waiting"
-    return ", ".join(filter(None, [f"loss {state['loss']:.3f}", state.get("scores"), speed]))
+    probe = f"probe {state['scores']}, " if "scores" in state else ""
+    return f"loss {state['loss']:.3f}, {probe}{speed}"
 
 
 def _train(config: Config, pretraining: Pretraining, device: str, at_once: int, waits: list[Wait]) -> None:

@@ -241,6 +241,9 @@ class PretrainStep(Step):
         def shards(slide_ids: pd.Series) -> tuple[UPath, ...]:
             return tuple(dict.fromkeys(self.shards.files[slide_id].path for slide_id in slide_ids))
 
+        if isinstance(probe := attempt(self._probe), Exception):
+            log.warning("Pretraining goes on without its probe, which cannot be set up: %s", probe)
+            probe = None
         return PretrainJob(
             settings=replace(config.pretrain, init=init and find_encoder(init, config.seed, self.study.out).spec),
             seed=config.seed,
@@ -249,7 +252,7 @@ class PretrainStep(Step):
             folder=self.result.folder,
             tile_px=config.tiles.size,
             mpp=config.tiles.mpp if self.study.inputs.transfer or self.study.inputs.slides else None,
-            probe=self._probe(),
+            probe=probe,
         )
 
     def _probe(self) -> Callable[[int], ProbeSample] | None:
