@@ -47,9 +47,11 @@ def noted_gpus(folder):
 def pretrain(out, name, **settings):
     config = load_config(out=out, **settings)
     cluster.connect(config)
+    from ray.train.torch import TorchConfig
+
     from wisemae_ray.runtime import trainers
 
-    trainers._tcp_rendezvous = partial(ray.train.torch.TorchConfig, backend="gloo")
+    trainers._tcp_rendezvous = partial(TorchConfig, backend="gloo")
     trainers._worker = lambda _: note_gpus(f"{out}/{name}")
     result = Result(as_path(out), "encoders", name, {})
     job = PretrainJob(config.pretrain, 0, (), (), result.folder, 224, None)
