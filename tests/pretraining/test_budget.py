@@ -29,13 +29,13 @@ def run_at(seconds_a_step, job, monkeypatch, stop_at=None):
     return clock[0]
 
 
-@pytest.mark.parametrize("objective", ["mae", "gcmae"])
-def test_the_budget_is_used_and_the_run_is_that_of_as_many_steps(tmp_path, shards, monkeypatch, objective):
-    timed = job_in(tmp_path / "timed", shards, objective=objective, hours=0.01, epochs=1)
+@pytest.mark.parametrize("recipe", [{"objective": "gcmae"}, {"objective": "invariance", "optimiser": "muon"}])
+def test_the_budget_is_used_and_the_run_is_that_of_as_many_steps(tmp_path, shards, monkeypatch, recipe):
+    timed = job_in(tmp_path / "timed", shards, hours=0.01, epochs=1, **recipe)
 
     assert 0.9 * 36 < run_at(1, timed, monkeypatch) <= 36
 
-    counted = job_in(tmp_path / "counted", shards, objective=objective, max_steps=len(losses_of(timed)))
+    counted = job_in(tmp_path / "counted", shards, max_steps=len(losses_of(timed)), **recipe)
     pretrain(counted, CPU, threads=1)
     assert_same_run(timed, counted)
 
