@@ -22,8 +22,8 @@ GUIDES = [
     pytest.param(path, id=path.stem, marks=[] if path.stem == "survival" else pytest.mark.slow)
     for path in sorted(ROOT.glob("docs/guides/*.md"))
 ]
-# The gated foundation models and the schedules are all that is replaced.
-BRIEF = {"mil.epochs": 2, "mil.seeds": 2}
+# Only the gated foundation model, the schedules and the cluster with its storage are replaced.
+BRIEF = {"mil.epochs": 2, "mil.seeds": 2, "pretrain": {"hours": None, "max_steps": 4, "batch_size": 16}}
 STAND_IN = "random:test_vit"
 
 
@@ -40,6 +40,10 @@ def quality():
     slides, _ = draw_cohort(Path())
     (slides / "broken.svs").write_bytes(b"no slide")
     Path("rejected.txt").write_text("broken\nsynthetic-03\n")
+
+
+def pretraining():
+    draw_cohort(Path())
 
 
 def survival():
@@ -86,22 +90,21 @@ def _bags(folder, patients=40, prefix="S", dataset="features"):
     return pd.DataFrame(rows, columns=["slide_id", "patient", "site", "label"])
 
 
-def newest(path):
+def newest(match):
     """Fill in KEY, as the reader does from what the command before printed."""
-    return str(max(Path().glob(path.replace("KEY", "*")), key=lambda found: found.stat().st_mtime_ns))
+    return str(max(Path().glob(match[0].replace("KEY", "[!.]*")), key=lambda found: found.stat().st_mtime_ns))
 
 
 @pytest.mark.parametrize("guide", GUIDES)
 def test_a_guide_can_be_followed_and_gives_the_files_that_it_names(guide, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     globals()[guide.stem.replace("-", "_")]()
-    text = re.sub(r"(encoder:?) uni_v2", rf"\1 {STAND_IN}", guide.read_text())
+    text = re.sub(r"(?<![_`])uni_v2", STAND_IN, guide.read_text()).replace("/shared/", "")
     for name, content in settings_files_in(text).items():
         Path(name).write_text(content)
 
     for line in commands_in(text):
-        words = [newest(word) if "KEY" in word else word for word in shlex.split(line, comments=True)]
-        command, files, flags = parse_arguments(words)
+        command, files, flags = parse_arguments(shlex.split(re.sub(r"runs/\w+/KEY", newest, line), comments=True))
         if command == "view":
             with api.view(*files, flags) as viewer, urlopen(viewer.url) as page:
                 assert page.status == 200
