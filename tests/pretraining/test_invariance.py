@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -37,6 +38,7 @@ ADAPT = ROBUST | {"optimiser": "adamw", "adapt_lr": 3e-3}
 STARTS = {
     "registers, layer scales, SwiGLU and 14 px": LIKE_DINOV2,
     "a classifier": {"classes": 10},
+    "two classifiers": {"architecture": "deit_tiny_distilled_patch16_224", "classes": 10},
     "no pooling": {"global_pool": ""},
     "rotary positions": {"architecture": "vit_small_patch16_dinov3_qkvb"},
 }
@@ -201,6 +203,34 @@ def test_the_size_of_a_new_model_is_no_part_of_an_adaptation():
 def test_adapting_nothing_or_no_vit_is_refused(init, said):
     with pytest.raises(InputError, match=said):
         check_job(load_config("adapt", pretrain={"init": init}).pretrain, 224, 100, None)
+
+
+def test_parallel_blocks_are_refused(tmp_path):
+    with pytest.raises(InputError, match="usual patches and blocks"):
+        check_job(tiny(**ADAPT, init=saved_vit(tmp_path, "vit_base_patch16_xp_224")), PX, 100, None)
+
+
+def test_timm_alone_loads_an_adapted_swiglu_vit_when_given_that_layer(tmp_path):
+    method = build_method(tiny(**ADAPT, init=saved_vit(tmp_path / "start", **LIKE_DINOV2)), 56, 20, seed=0)
+    method.export(UPath(tmp_path / "model"), 0.5)
+
+    model = timm.create_model(f"local-dir:{tmp_path}/model", pretrained=True, mlp_layer=timm.layers.SwiGLUPacked)
+
+    pixels, encoder = random_batch(2, px=56).views[0][:, 0], method.model.encoder
+    torch.testing.assert_close(model(((pixels - encoder.mean) / encoder.std).movedim(3, 1)), method.features(pixels))
+
+
+def test_the_probes_features_compile_nothing(monkeypatch):
+    graphs, method = [], build_method(tiny(**ROBUST), PX, 20, seed=0)
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    method.fuse(10, torch.float32)
+
+    with torch.no_grad():
+        method.features(random_batch(3).views[0][:, 0])
+
+    assert len(graphs) == 1
 
 
 @pytest.mark.slow

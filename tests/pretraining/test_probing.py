@@ -14,13 +14,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import wisemae_ray
 from benchmarks.tile_shards import write_shards
-from tests.pretraining.helpers import CPU, assert_same_run, interrupt, job_in, tiny
+from tests.pretraining.helpers import CPU, assert_same_run, interrupt, job_in, saved_vit, tiny
 from wisemae_ray.evaluation.labelled_tiles import draw_sample
 from wisemae_ray.pretraining import probing
 from wisemae_ray.pretraining.job import is_finished
 from wisemae_ray.pretraining.loop import pretrain
 from wisemae_ray.reporting.pretraining_section import pretraining_blocks
 from wisemae_ray.runtime import trainers
+from wisemae_ray.stages.study import open_studies
 from wisemae_ray.targets.target import target_class
 from wisemae_ray.workspace.files import read_table
 
@@ -151,3 +152,21 @@ def test_neither_the_probe_nor_its_failure_changes_the_weights(tmp_path, slides,
         scores = read_table(job.folder / "probe.csv").query("model == 'encoder' and metric == 'auc'")
         assert scores.step.tolist() == steps
         assert ("starting weights" in json.loads((job.folder / "probe.json").read_text())["scores"]) == (0 in steps)
+
+
+def test_a_vit_that_pools_by_attention_is_probed(tmp_path, slides):
+    init = saved_vit(tmp_path / "start", "vit_base_patch16_siglip_224", img_size=32)
+    job = replace(probed_job(tmp_path / "run", slides), settings=tiny(objective="invariance", init=init, max_steps=1))
+
+    pretrain(job, CPU, threads=1)
+
+    assert set(read_table(job.folder / "probe.csv").step) == {0, 1}
+
+
+@pytest.mark.parametrize("named_as", ["encoder", "pretrain.init"])
+def test_adapt_with_an_encoder_says_that_nothing_is_adapted(images, tmp_path, warned, named_as):
+    config = wisemae_ray.load_config("adapt", images, {named_as: saved_vit(tmp_path / "start")})
+
+    open_studies([config], ["probe"], writes=False)
+
+    assert any("Nothing is adapted" in text for text in warned) == (named_as == "encoder")

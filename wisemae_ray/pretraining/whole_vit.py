@@ -15,7 +15,8 @@ from wisemae_ray.precision import autocast
 from wisemae_ray.pretraining.architecture import Stack
 from wisemae_ray.pretraining.timm_folder import vit_config
 
-_AFTER_BLOCKS = ("norm.", "fc_norm.", "attn_pool.", "head.")
+_CLASSIFIERS = ("head.", "head_dist.")
+_AFTER_BLOCKS = ("norm.", "fc_norm.", "attn_pool.", *_CLASSIFIERS)
 
 
 def new_vit(settings: PretrainSettings, tile_px: int, patch_px: int, seed: int) -> Backbone:
@@ -29,7 +30,9 @@ def starting_vit(spec: str, tile_px: int, seed: int) -> Backbone:
     input_px = max(1, min(start.tile_px, tile_px) // patch_px) * patch_px
     adapted = build_backbone(_for_views(start.config, input_px, patch_px), start.model.state_dict(), seed)
     # DDP waits for the gradient of everything that is trained, and the features never pass a classifier.
-    adapted.model.head.requires_grad_(bool(start.config.get("projects")))
+    for name, parameter in adapted.model.named_parameters():
+        if name.startswith(_CLASSIFIERS):
+            parameter.requires_grad_(bool(start.config.get("projects")))
     if adapted.model.pos_embed is not None:
         adapted.model.pos_embed.requires_grad_(False)  # Small views would distort the positions of whole tiles.
     return adapted
@@ -58,7 +61,10 @@ def features_of_tiles(backbone: Backbone, pixels: Tensor) -> Tensor:
             pixels.movedim(3, 1).float(), backbone.tile_px, mode="bilinear", antialias=True
         )
         pixels = resized.movedim(1, 3)
-    features: Tensor = backbone(pixels)
+    # torch cannot count operations on a view of a trained weight, such as the query of an attention pooling.
+    weights = {name: value.detach() for name, value in backbone.named_parameters()}
+    with torch.compiler.set_stance("force_eager"):  # Compiling for these other shapes would stall every worker.
+        features: Tensor = torch.func.functional_call(backbone, weights, pixels)
     return features
 
 
@@ -87,12 +93,21 @@ def compile_blocks(backbone: Backbone, views: int, view_px: int, dtype: torch.dt
 
 def _load_vit(spec: str, seed: int) -> Backbone:
     start = load_backbone(spec, seed)
-    if not isinstance(start.model, VisionTransformer | Eva) or hasattr(start.model.patch_embed, "backbone"):
+    if not _is_usual_vit(start.model):
         raise InputError(
-            f"pretrain.init {spec} is no ViT of timm or transformers, and only those can be adapted. Choose one that "
-            "is, use this one as it is with --encoder, or train it on labels with `wisemae finetune`."
+            f"pretrain.init {spec} is no ViT of timm or transformers with the usual patches and blocks, and only those "
+            "can be adapted. Choose one that is, use this one as it is with --encoder, or train it on labels with "
+            "`wisemae finetune`."
         )
     return start
+
+
+def _is_usual_vit(model: nn.Module) -> bool:
+    return (
+        isinstance(model, VisionTransformer | Eva)
+        and not hasattr(model.patch_embed, "backbone")
+        and all(hasattr(block, "attn") for block in model.blocks)
+    )
 
 
 def _for_views(config: dict[str, Any], input_px: int, patch_px: int) -> dict[str, Any]:

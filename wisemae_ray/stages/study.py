@@ -77,6 +77,10 @@ def open_studies(configs: Sequence[Config], goals: Sequence[str], *, writes: boo
     ]
     seen = [start.seen if start and not found.seen else found.seen for start, found in zip(starts, inputs, strict=True)]
     pretrains = [not (config.encoder or config.features) for config in configs]
+    if not any(pretrains) and any(map(_names_no_start, configs)):
+        log.warning(
+            "Nothing is adapted, since --encoder uses an encoder as it is. To adapt it, name it as --pretrain.init."
+        )
     is_pinned = any(seen) or (any(pretrains) and any((out / "encoders").glob("*/slides.csv")))
 
     studies: list[Study] = []
@@ -119,6 +123,11 @@ def open_studies(configs: Sequence[Config], goals: Sequence[str], *, writes: boo
         culprit = start.spec if start else f"The encoder behind {config.features}"
         studies.append(checked_for_leaks(study, dict.fromkeys(study.folds, (culprit, its_seen))))
     return studies
+
+
+def _names_no_start(config: Config) -> bool:
+    """`--config adapt --encoder NAME` reads as if it adapted NAME."""
+    return bool(config.encoder) and config.pretrain.layer_decay < 1 and not config.pretrain.init
 
 
 def _brings_scale(config: Config) -> bool:
