@@ -205,6 +205,11 @@ def test_adapting_nothing_or_no_vit_is_refused(init, said):
         check_job(load_config("adapt", pretrain={"init": init}).pretrain, 224, 100, None)
 
 
+def test_a_start_that_does_not_fit_the_memory_is_told_of_lora(tmp_path):
+    with pytest.raises(InputError, match="lora_rank"):
+        check_job(tiny(**ADAPT, init=saved_vit(tmp_path)), PX, 100, memory_bytes=1000)
+
+
 def test_parallel_blocks_are_refused(tmp_path):
     with pytest.raises(InputError, match="usual patches and blocks"):
         check_job(tiny(**ADAPT, init=saved_vit(tmp_path, "vit_base_patch16_xp_224")), PX, 100, None)

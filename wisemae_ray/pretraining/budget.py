@@ -42,7 +42,7 @@ def affordable_steps(
     if steps < _FEW_STEPS and context.rank == 0:
         log.warning(
             "A step takes %.2g s, so pretrain.hours %g allows only %s, too few to learn from. Give more hours, or "
-            "choose a smaller pretrain.model or pretrain.batch_size.",
+            "choose a smaller encoder or pretrain.batch_size.",
             *(step_s, hours, steps),
         )
     return steps

@@ -26,7 +26,7 @@ class DivergedError(RuntimeError):
     def at(cls, step: int) -> Self:
         return cls(
             f"Pretraining diverged: the loss or the weights are not finite at step {step:,}. "
-            "Lower pretrain.lr, or raise pretrain.warmup."
+            "Lower pretrain.lr, and in adapting also pretrain.adapt_lr, or raise pretrain.warmup."
         )
 
 
@@ -88,8 +88,9 @@ def check_job(settings: PretrainSettings, tile_px: int, tiles: int, memory_bytes
     method = method_class(settings)(settings, tile_px, tiles)
     cost, memory_bytes = method.cost(4), memory_bytes or math.inf
     if (least := cost.state_bytes + cost.bytes_per_tile) > memory_bytes:
+        smaller = "pretrain.init, or pretrain.lora_rank 16" if adapts(settings) else "pretrain.model"
         raise InputError(
             f"Training this model takes at least {least / 1e9:.1f} GB, and a worker has {memory_bytes / 1e9:.1f} GB. "
-            "Choose a smaller pretrain.model, or fewer workers on a machine."
+            f"Choose a smaller {smaller}, or fewer workers on a machine."
         )
     method.check(memory_bytes - least)
