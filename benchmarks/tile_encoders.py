@@ -25,6 +25,7 @@ from wisemae_ray.cohort.splits import assign_splits
 from wisemae_ray.cohort.tile_folders import load_tile_folder
 from wisemae_ray.config.split import SplitSettings
 from wisemae_ray.encoders.loading import load_encoder
+from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.evaluation.comparison import compare
 from wisemae_ray.evaluation.metrics import score
 from wisemae_ray.evaluation.probe import probe
@@ -101,7 +102,7 @@ class Trials:
         # Building comes before the clock, so that no recipe pays for imports.
         start = build_method(settings, arguments.size, len(self.rows), seed)
         if not recipe.trains:
-            start.export(folder, None)
+            start.export(folder, TileLook())
             return 0.0
         shard, clock = folder / "tiles.parquet", time.perf_counter if on_gpu else time.process_time
         tiles = self._pretraining_tiles(recipe.fifth, seed)

@@ -3,15 +3,20 @@ import shutil
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 
 from tests.encoders.conftest import COMMIT
 from tests.encoders.small_encoders import random_tiles, write_encoder
+from wisemae_ray import load_config
+from wisemae_ray.cohort.seen import Seen
 from wisemae_ray.encoders import backbone
 from wisemae_ray.encoders.identity import identify, tile_flops
 from wisemae_ray.encoders.loading import load_encoder
+from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.errors import InputError
 from wisemae_ray.stages.encoder_refs import find_encoder
+from wisemae_ray.stages.study import at_scale_of
 from wisemae_ray.workspace.files import as_path
 
 
@@ -41,7 +46,7 @@ def test_our_result_and_its_model_folder_bring_their_scale_and_their_slides(tmp_
 
     for spec in ("key", "key/model", "local-dir:key/model/"):
         found = identify(spec, 0)
-        assert (found.spec, found.mpp, found.tile_px) == (str(tmp_path / "key/model"), 0.5, 32)
+        assert (found.spec, found.tiles) == (str(tmp_path / "key/model"), TileLook(0.5, 32))
         assert find_encoder(spec, 0, as_path("runs")).seen.slides.to_numpy().tolist() == [["007", "01", "c"]]
     untrained = identify("random:key", 0)
     assert untrained.mpp == 0.5
@@ -124,3 +129,23 @@ def test_identifying_imports_no_torch(tmp_path):
     )
 
     assert done.stdout.strip() == "set()", done.stderr
+
+
+@pytest.mark.parametrize(("given", "used"), [("stored", "macenko"), ("reinhard", "reinhard")])
+def test_an_encoder_brings_the_colours_that_it_was_trained_on(tmp_path, given, used):
+    write_encoder(tmp_path, config=TileLook(0.5, 32, "macenko").for_config())
+
+    config = at_scale_of(load_config(tiles={"colour": given}), find_encoder(str(tmp_path), 0, as_path(tmp_path)))
+
+    assert (config.tiles.colour, config.tiles.mpp, config.tiles.size) == (used, 0.5, 32)
+
+
+@pytest.mark.parametrize("is_unknown", [False, True])
+def test_an_encoder_that_went_on_from_one_of_unknown_slides_says_so(tmp_path, is_unknown):
+    slides = pd.DataFrame({"slide_id": ["a"], "patient": ["p"], "content": ["1-ab"]})
+    write_encoder(tmp_path, config=TileLook(0.5, 32).for_config())
+    Seen(slides, is_unknown=is_unknown).write_for_encoder(as_path(tmp_path))
+
+    seen = find_encoder(str(tmp_path), 0, as_path(tmp_path)).seen
+
+    assert (seen.is_unknown, seen.among(slides).tolist()) == (is_unknown, [True])

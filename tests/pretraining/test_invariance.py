@@ -25,6 +25,7 @@ from tests.pretraining.helpers import (
 )
 from wisemae_ray import load_config
 from wisemae_ray.encoders.backbone import load_backbone
+from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.errors import InputError
 from wisemae_ray.pretraining.checkpoints import load_latest
 from wisemae_ray.pretraining.distributed import DistributedContext
@@ -97,7 +98,7 @@ def test_any_vit_starts_as_it_is_learns_in_every_layer_and_leaves_a_timm_folder(
 
     for step in range(2):
         trainer.step(random_batch(10, views=2, px=method.views()[0].px, step=step), lr=3e-3)
-    method.export(UPath(tmp_path / "model"), 0.5)
+    method.export(UPath(tmp_path / "model"), TileLook(0.5, PX))
 
     assert all(p.grad is not None for p in method.model.parameters() if p.requires_grad)  # Or DDP would wait for it.
     adapted = load_backbone(str(tmp_path / "model"), 0)
@@ -166,7 +167,7 @@ def test_the_adapted_encoder_enlarges_no_tile(tmp_path, own_px, input_px):
     init = saved_vit(tmp_path / "start", **LIKE_DINOV2, img_size=own_px)
     method = build_method(tiny(**ADAPT, init=init), PX, 20, seed=0)
 
-    method.export(UPath(tmp_path / "model"), 0.5)
+    method.export(UPath(tmp_path / "model"), TileLook(0.5, PX))
 
     assert method.features(random_batch(2).views[0][:, 0]).shape == (2, 32)
     assert json.loads((tmp_path / "model/config.json").read_text())["wisemae"] == {"mpp": 0.5, "tile_px": PX}
@@ -217,7 +218,7 @@ def test_parallel_blocks_are_refused(tmp_path):
 
 def test_timm_alone_loads_an_adapted_swiglu_vit_when_given_that_layer(tmp_path):
     method = build_method(tiny(**ADAPT, init=saved_vit(tmp_path / "start", **LIKE_DINOV2)), 56, 20, seed=0)
-    method.export(UPath(tmp_path / "model"), 0.5)
+    method.export(UPath(tmp_path / "model"), TileLook(0.5, PX))
 
     model = timm.create_model(f"local-dir:{tmp_path}/model", pretrained=True, mlp_layer=timm.layers.SwiGLUPacked)
 

@@ -8,6 +8,7 @@ from upath import UPath
 from benchmarks.usual_mae import counterparts, normalise, usual_loss, usual_model
 from tests.pretraining.helpers import PX, random_batch, tiny
 from wisemae_ray.config.pretrain import PretrainSettings
+from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.pretraining.method import build_method
 from wisemae_ray.pretraining.transformer import position_table
 
@@ -73,7 +74,7 @@ def test_positions_list_the_column_before_the_row():
 def test_timm_loads_the_folder_and_gives_our_features(tmp_path, px, width):
     method = perturbed_method(tiny(width=width), px)
     pixels = random_batch(2, px=px).views[0][:, 0]
-    method.export(UPath(tmp_path), 0.5)
+    method.export(UPath(tmp_path), TileLook(0.5, PX))
 
     loaded = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
 

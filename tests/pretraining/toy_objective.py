@@ -40,9 +40,7 @@ class Toy(Method):
         for teacher, student in zip(self.model.teacher.parameters(), self.model.student.parameters(), strict=True):
             teacher.lerp_(student, 0.1)
 
-    def export(self, folder, mpp):
+    def export(self, folder, tiles):
         from wisemae_ray.pretraining.timm_folder import save_encoder, vit_config
 
-        save_encoder(
-            self.model.teacher.state_dict(), vit_config(self.settings, self.tile_px), self.tile_px, mpp, folder
-        )
+        save_encoder(self.model.teacher.state_dict(), vit_config(self.settings, self.tile_px), tiles, folder)

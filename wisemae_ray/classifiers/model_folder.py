@@ -153,6 +153,6 @@ def _copy_encoder(spec: str, seed: int, target: UPath) -> None:
     assert files.weights
     with local_copy(files.weights) as source, atomic_file(target / WEIGHTS_FILE) as partial:
         shutil.copyfile(source, partial)
-    if hashes := Seen.of_encoder(as_path(files.spec)).hashes():
-        write_json(target / HASHES_FILE, hashes)
+    if (seen := Seen.of_encoder(as_path(files.spec))).hashes():
+        seen.write_for_encoder(target)
     write_json(target / CONFIG_FILE, files.config)

@@ -13,11 +13,12 @@ import pandas as pd
 from upath import UPath
 
 from wisemae_ray.cohort.overlap import shared_people
-from wisemae_ray.workspace.files import read_json, read_table, write_json, write_table
+from wisemae_ray.workspace.files import json_bytes, read_json, read_table, update_bytes, write_json, write_table
 from wisemae_ray.workspace.keys import digest
 
 HASHES_FILE = "training_files.json"
 SaltedHashes = Mapping[str, Sequence[str]]  # By salt.
+_AND_OTHERS = "and others unknown"  # In the place of a salt.
 _COLUMNS = ["slide_id", "patient", "content"]
 
 
@@ -42,9 +43,10 @@ class Seen:
     def read(cls, table: UPath | None, folder: UPath) -> Self:
         """Take what there is of a table of slides and of a folder's hashes."""
         hashes = read_json(folder / HASHES_FILE) if (folder / HASHES_FILE).exists() else {}
+        is_partial = hashes.pop(_AND_OTHERS, None) is not None
         if table and table.exists():
-            return cls(read_table(table, _COLUMNS)[_COLUMNS], hashes)
-        return cls(unnamed=hashes, is_unknown=not hashes)
+            return cls(read_table(table, _COLUMNS)[_COLUMNS], hashes, is_partial)
+        return cls(unnamed=hashes, is_unknown=is_partial or not hashes)
 
     @classmethod
     def of_encoder(cls, model: UPath) -> Self:
@@ -55,6 +57,9 @@ class Seen:
         write_table(table, self.slides)
         if self.unnamed and not (table.parent / HASHES_FILE).exists():
             write_json(table.parent / HASHES_FILE, self.unnamed)
+
+    def write_for_encoder(self, model: UPath) -> None:
+        update_bytes(model / HASHES_FILE, json_bytes(self.hashes() | ({_AND_OTHERS: []} if self.is_unknown else {})))
 
     def __bool__(self) -> bool:
         return bool(len(self.slides) or self.unnamed or self.is_unknown)

@@ -3,6 +3,8 @@ from typing import Literal
 
 from wisemae_ray.config.checks import operational, require, require_between
 
+TileColour = Literal["stored", "icc", "macenko", "reinhard"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class TileSettings:
@@ -30,9 +32,9 @@ class TileSettings:
     """The share of a region, and of a tile, that must be tissue."""
     exclude_ink: bool = True
     """Leave out what looks like pen marks. If this is false, only black is left out."""
-    colour: Literal["stored", "icc", "macenko", "reinhard"] = "stored"
+    colour: TileColour = "stored"
     """`stored` keeps the file's colours, and `icc` applies the scanner's colour profile. `macenko` and `reinhard`
-    normalise each slide's stain."""
+    normalise each slide's stain. An encoder of ours that was trained on corrected colours asks for them again."""
     # A slide's fingerprint covers the content of its files in these folders, so the key need not hold a path.
     include_areas: str | None = operational(None)
     """A folder of QuPath annotations, one `ID.geojson` for each slide. Only the areas drawn there are used."""

@@ -4,13 +4,14 @@ import functools
 import hashlib
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 
 from upath import UPath
 
 from wisemae_ray.encoders.cards import BFLOAT16, named_card
 from wisemae_ray.encoders.sources import EncoderFiles, folder_files, hub_files, parse_spec
+from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.errors import InputError
 from wisemae_ray.workspace.files import is_local
 from wisemae_ray.workspace.keys import digest
@@ -21,8 +22,7 @@ class EncoderIdentity:
     spec: str  # What workers pass to `load_encoder`: a path is absolute, a hub revision is pinned.
     name: str  # For the readable part of keys. It never depends on a path.
     digest: str
-    mpp: float | None = None  # This and `tile_px` are known for encoders that we pretrained.
-    tile_px: int | None = None
+    tiles: TileLook = field(default_factory=TileLook)
 
 
 def identify(spec: str, seed: int) -> EncoderIdentity:
@@ -79,8 +79,7 @@ def _of_files(files: EncoderFiles, name: str) -> EncoderIdentity:
         spec=files.spec,
         name="wisemae" if ours else name,
         digest=digest([config, _published_hash(files.weights) or hash_file(files.weights)]),
-        mpp=ours.get("mpp"),
-        tile_px=ours.get("tile_px"),
+        tiles=TileLook.from_config(files.config),
     )
 
 

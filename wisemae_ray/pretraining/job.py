@@ -10,6 +10,7 @@ import pandas as pd
 from upath import UPath
 
 from wisemae_ray.config.pretrain import PretrainSettings
+from wisemae_ray.config.tiles import TileColour
 from wisemae_ray.errors import InputError
 from wisemae_ray.pretraining.method import method_class
 from wisemae_ray.pretraining.schedule import MOST_STEPS, batch_size, total_steps
@@ -51,6 +52,7 @@ class PretrainJob:
     folder: UPath
     tile_px: int
     mpp: float | None
+    colour: TileColour = "stored"
     probe: Callable[[int], ProbeSample] | None = None  # Draws about so many tiles.
 
 

@@ -8,6 +8,7 @@ import cv2
 import psutil
 import torch
 
+from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.errors import InputError
 from wisemae_ray.pretraining.allocator import keep_freed_memory
 from wisemae_ray.pretraining.budget import affordable_steps
@@ -53,7 +54,7 @@ def pretrain(job: PretrainJob, device: torch.device, threads: int) -> None:
     if not all_finite(trainer.method.model.state_dict()):
         raise DivergedError.at(history.steps)
     if context.rank == 0:
-        trainer.method.export(job.folder / "model", job.mpp)
+        trainer.method.export(job.folder / "model", TileLook(job.mpp, job.tile_px, job.colour))
 
 
 def _start(

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import torch
     from upath import UPath
 
+    from wisemae_ray.encoders.tile_look import TileLook
     from wisemae_ray.pretraining.distributed import DistributedContext
     from wisemae_ray.pretraining.loader import ViewBatch
 
@@ -88,7 +89,7 @@ class Method(ABC):
         """Return the loss, then `logged_terms`. Each is a sum over tiles, the same however the batch is divided."""
 
     @abstractmethod
-    def export(self, folder: UPath, mpp: float | None) -> None:
+    def export(self, folder: UPath, tiles: TileLook) -> None:
         """Write the encoder as a timm folder."""
 
     def check(self, spare_bytes: float) -> None:

@@ -8,6 +8,7 @@ from upath import UPath
 
 from wisemae_ray.config.pretrain import PretrainSettings
 from wisemae_ray.encoders.sources import CONFIG_FILE, WEIGHTS_FILE
+from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.pretraining.architecture import PATCH_PX, PIXEL_MEAN, PIXEL_STD, Architecture
 from wisemae_ray.workspace.files import write_json
 from wisemae_ray.workspace.tensors import write_tensors
@@ -30,8 +31,6 @@ def vit_config(settings: PretrainSettings, tile_px: int) -> dict[str, Any]:
     }
 
 
-def save_encoder(
-    weights: Mapping[str, Tensor], config: dict[str, Any], tile_px: int, mpp: float | None, folder: UPath
-) -> None:
+def save_encoder(weights: Mapping[str, Tensor], config: dict[str, Any], tiles: TileLook, folder: UPath) -> None:
     write_tensors(folder / WEIGHTS_FILE, dict(weights))
-    write_json(folder / CONFIG_FILE, config | {"wisemae": {"mpp": mpp, "tile_px": tile_px}})
+    write_json(folder / CONFIG_FILE, config | tiles.for_config())

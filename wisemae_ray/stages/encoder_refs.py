@@ -9,6 +9,7 @@ from upath import UPath
 from wisemae_ray.cohort.seen import Seen
 from wisemae_ray.encoders.identity import count_flops, identify
 from wisemae_ray.encoders.sources import parse_spec
+from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.pretraining.job import is_finished
 from wisemae_ray.workspace.files import as_path
 from wisemae_ray.workspace.keys import digest, read_settings
@@ -20,8 +21,7 @@ class EncoderRef:
     name: str  # For the readable part of keys.
     origin: str  # The hash in its key if a workspace made it, and else that of its weights.
     weights: str | None  # Their hash. None until it is pretrained.
-    mpp: float | None  # With `tile_px`, the scale that it states.
-    tile_px: int | None
+    tiles: TileLook
     seen: Seen
     result: UPath | None = None  # OUT/encoders/KEY, of any workspace.
 
@@ -57,8 +57,7 @@ def find_encoder(spec: str, seed: int, out: UPath, decided_by: Mapping[str, Any]
         name=name,
         origin=origin,
         weights=identity.digest,
-        mpp=identity.mpp,
-        tile_px=identity.tile_px,
+        tiles=identity.tiles,
         seen=seen,
         result=result,
     )

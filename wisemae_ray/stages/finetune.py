@@ -13,6 +13,7 @@ from wisemae_ray.cohort.seen import Seen
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, some
 from wisemae_ray.encoders.sources import parse_spec
+from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.errors import InputError
 from wisemae_ray.runtime.placement import Call, run_calls
 from wisemae_ray.stages.cases import bag_sets
@@ -109,9 +110,9 @@ def _finetune(
     control = [probe("colour", colours, bags.rows, bags.target, seed)] if seed == config.seed else []
     if parse_spec(encoder.spec)[0] == "function":
         log.warning("The fine-tuned weights are not kept, since only your function can build this encoder.")
-    else:  # A tile folder has no known scale.
-        mpp, tile_px = (encoder.mpp, encoder.tile_px) if config.tile_folder else (config.tiles.mpp, config.tiles.size)
-        save_finetuned(run.model, bags.target, seen, mpp, tile_px, folder)
+    else:
+        tiles = encoder.tiles if config.tile_folder else TileLook.of(config.tiles)
+        save_finetuned(run.model, bags.target, seen, tiles, folder)
     write_table(folder / "history.csv", run.history.assign(fold=bags.rows.fold.iloc[0], seed=seed))
     write_table(folder / "predictions.csv", pd.concat([run.predictions, *control]))
     checkpoint.unlink(missing_ok=True)

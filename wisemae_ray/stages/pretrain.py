@@ -10,9 +10,10 @@ import pandas as pd
 import psutil
 from upath import UPath
 
-from wisemae_ray.cohort.seen import HASHES_FILE, Seen
+from wisemae_ray.cohort.seen import Seen
 from wisemae_ray.config.root import Config
 from wisemae_ray.console import log, some
+from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.controls import has_controls
 from wisemae_ray.pretraining.job import (
@@ -34,7 +35,7 @@ from wisemae_ray.stages.study import Study, checked_for_leaks
 from wisemae_ray.stages.tile_packing import images_result
 from wisemae_ray.stages.tiles import tiles_result
 from wisemae_ray.workspace.file_sets import FileSet
-from wisemae_ray.workspace.files import json_bytes, read_table, update_bytes, write_table
+from wisemae_ray.workspace.files import read_table, write_table
 from wisemae_ray.workspace.keys import Result, decisive, digest
 
 ALGORITHM_VERSION = 1
@@ -168,8 +169,7 @@ class PretrainStep(Step):
             name=self.result.name,
             origin=digest(self.result.decided_by),
             weights=None,
-            mpp=config.tiles.mpp,
-            tile_px=config.tiles.size,
+            tiles=TileLook.of(config.tiles),
             seen=Seen(),
         )
 
@@ -233,7 +233,7 @@ class PretrainStep(Step):
             self.result.begin()
             write_table(folder / "slides.csv", slides)
             mark_begun(folder, self.lineage)
-        update_bytes(folder / "model" / HASHES_FILE, json_bytes(Seen(slides, inherited.unnamed).hashes()))
+        replace(inherited, slides=slides).write_for_encoder(folder / "model")
 
     def _job(self) -> PretrainJob:
         config, rows, init = self.study.config, self.rows, self.study.config.pretrain.init
@@ -244,6 +244,7 @@ class PretrainStep(Step):
         if isinstance(probe := attempt(self._probe), Exception):
             log.warning("Pretraining goes on without its probe, which cannot be set up: %s", probe)
             probe = None
+        from_slides = self.study.inputs.transfer or self.study.inputs.slides
         return PretrainJob(
             settings=replace(config.pretrain, init=init and find_encoder(init, config.seed, self.study.out).spec),
             seed=config.seed,
@@ -251,7 +252,8 @@ class PretrainStep(Step):
             validation_shards=shards(rows.slide_id[rows.split == "val"]),
             folder=self.result.folder,
             tile_px=config.tiles.size,
-            mpp=config.tiles.mpp if self.study.inputs.transfer or self.study.inputs.slides else None,
+            mpp=config.tiles.mpp if from_slides else None,
+            colour=config.tiles.colour if from_slides else "stored",
             probe=probe,
         )
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from logging import INFO
 
 import pandas as pd
 from upath import UPath
@@ -14,8 +15,9 @@ from wisemae_ray.cohort.records import EXTERNAL, HELD_OUT, counted
 from wisemae_ray.cohort.seen import Seen
 from wisemae_ray.cohort.splits import Splits, assign_splits
 from wisemae_ray.config.root import Config
-from wisemae_ray.console import log, some
+from wisemae_ray.console import log, log_once, some
 from wisemae_ray.encoders.cards import at_named_scale
+from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.errors import InputError
 from wisemae_ray.pretraining.job import adapts
 from wisemae_ray.stages.encoder_refs import EncoderRef, find_encoder
@@ -138,10 +140,12 @@ def _brings_scale(config: Config) -> bool:
 def at_scale_of(config: Config, encoder: EncoderRef | None) -> Config:
     """An encoder that states its scale is used at no other."""
     tiles = at_named_scale(config.tiles, encoder.spec) if encoder else config.tiles
-    if encoder and encoder.mpp:
-        tiles = replace(
-            tiles, mpp=encoder.mpp, size=encoder.tile_px or tiles.size, score_mpp=max(tiles.score_mpp, encoder.mpp)
-        )
+    look = encoder.tiles if encoder else TileLook()
+    if look.mpp:
+        tiles = replace(tiles, mpp=look.mpp, size=look.tile_px or tiles.size, score_mpp=max(tiles.score_mpp, look.mpp))
+    if tiles.colour == "stored" != look.colour:
+        log_once(f"The encoder was trained with tiles.colour {look.colour}, so its tiles get that too.", INFO)
+        tiles = replace(tiles, colour=look.colour)
     return replace(config, tiles=replace(tiles, mpp=tiles.mpp or (SUPPLIED_ENCODER_MPP if encoder else tiles.tile_mpp)))
 
 

@@ -2,21 +2,20 @@
 
 from upath import UPath
 
-from wisemae_ray.cohort.seen import HASHES_FILE, Seen
+from wisemae_ray.cohort.seen import Seen
 from wisemae_ray.encoders.backbone import save_backbone
+from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.evaluation.finetuning.model import TileClassifier
 from wisemae_ray.targets.target import Target
 from wisemae_ray.workspace.files import write_json, write_table
 from wisemae_ray.workspace.tensors import write_tensors
 
 
-def save_finetuned(
-    model: TileClassifier, target: Target, seen: Seen, mpp: float | None, tile_px: int | None, folder: UPath
-) -> None:
+def save_finetuned(model: TileClassifier, target: Target, seen: Seen, tiles: TileLook, folder: UPath) -> None:
     """The record is written first, so that the encoder never loads without it."""
     write_table(folder / "slides.csv", seen.slides[["slide_id", "patient", "content"]].drop_duplicates())
-    write_json(folder / "model" / HASHES_FILE, seen.hashes())
+    seen.write_for_encoder(folder / "model")
     write_tensors(folder / "head.safetensors", model.head.state_dict())
     write_json(folder / "head.json", target.description())
-    model.backbone.config = model.backbone.config | {"wisemae": {"mpp": mpp, "tile_px": tile_px}}
+    model.backbone.config = model.backbone.config | tiles.for_config()
     save_backbone(model.backbone, folder / "model")

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch import Generator, Tensor, dtype
     from upath import UPath
 
+    from wisemae_ray.encoders.tile_look import TileLook
     from wisemae_ray.pretraining.distributed import DistributedContext
     from wisemae_ray.pretraining.loader import ViewBatch
 
@@ -134,12 +135,12 @@ class Invariance(Method):
 
         return features_of_tiles(self.model.encoder, pixels)
 
-    def export(self, folder: UPath, mpp: float | None) -> None:
+    def export(self, folder: UPath, tiles: TileLook) -> None:
         from wisemae_ray.pretraining.low_rank import merged_weights
         from wisemae_ray.pretraining.timm_folder import save_encoder
 
         encoder = self.model.encoder
-        save_encoder(merged_weights(encoder.model), encoder.config, self.tile_px, mpp, folder)
+        save_encoder(merged_weights(encoder.model), encoder.config, tiles, folder)
 
     def _project(self, part: ViewBatch) -> Tensor:
         from wisemae_ray.pretraining.info_nce import project

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Generator, Tensor, dtype
     from upath import UPath
 
+    from wisemae_ray.encoders.tile_look import TileLook
     from wisemae_ray.pretraining.loader import ViewBatch
 
 
@@ -94,8 +95,8 @@ class Mae(Method):
         shuffles = random.random((len(pixels), self.shape.patches)).argsort(axis=1)
         return reconstruct(self.model.autoencoder, pixels, shuffles, micro_batch)
 
-    def export(self, folder: UPath, mpp: float | None) -> None:
+    def export(self, folder: UPath, tiles: TileLook) -> None:
         from wisemae_ray.pretraining.timm_folder import save_encoder, vit_config
 
         weights = self.model.autoencoder.encoder.state_dict()
-        save_encoder(weights, vit_config(self.settings, self.tile_px), self.tile_px, mpp, folder)
+        save_encoder(weights, vit_config(self.settings, self.tile_px), tiles, folder)
