@@ -49,7 +49,7 @@ def test_our_result_and_its_model_folder_bring_their_scale_and_their_slides(tmp_
         assert (found.spec, found.tiles) == (str(tmp_path / "key/model"), TileLook(0.5, 32))
         assert find_encoder(spec, 0, as_path("runs")).seen.slides.to_numpy().tolist() == [["007", "01", "c"]]
     untrained = identify("random:key", 0)
-    assert untrained.mpp == 0.5
+    assert untrained.tiles.mpp == 0.5
     assert not find_encoder("random:key", 0, as_path("runs")).seen.slides.size
 
 

@@ -46,3 +46,10 @@ def test_a_missing_file_and_a_list_of_everything_are_refused(tmp_path):
         left_out(tmp_path / "bad.csv")
     with pytest.raises(InputError, match="all 6 slides"):
         left_out(tmp_path / "all.xlsx")
+
+
+def test_a_table_whose_column_of_slides_is_empty_is_refused(tmp_path):
+    (tmp_path / "bad.csv").write_text("slide_id,why\n,007 is blurred\n")
+
+    with pytest.raises(InputError, match="'slide_id' is empty"):
+        left_out(tmp_path / "bad.csv")

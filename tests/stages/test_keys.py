@@ -9,6 +9,7 @@ import pytest
 
 import wisemae_ray
 from tests.encoders.small_encoders import write_encoder
+from tests.pretraining.helpers import saved_vit
 from wisemae_ray import load_config
 from wisemae_ray.config.loading import settings_tree
 
@@ -17,12 +18,13 @@ KINDS = ["tiles", "encoders", "features", "mil"]
 # These say where and how fast, never what.
 DECIDE_NOTHING = {
     *("out", "device", "workers", "tiles.reader", "tiles.enlarge", "tiles.stall_timeout_s", "embed.batch_size"),
-    "pretrain.keep",
+    *("pretrain.keep", "pretrain.probe"),
     *("pretrain.checkpoint_every", "pretrain.again", "pretrain.micro_batch", "pretrain.precision", "pretrain.fused"),
     "finetune.micro_batch",
 }
 # These are paths. What they hold enters through fingerprints, which other tests cover.
 NAME_FILES = {"tiles.include_areas", "tiles.exclude_areas", "pretrain.slides", "pretrain.init"}
+OF_ADAPTING = {"pretrain.view_size", "pretrain.adapt_lr", "pretrain.layer_decay", "pretrain.lora_rank"}
 OTHER_VALUES = {
     "out": "elsewhere",
     "tiles.mpp": 0.5,
@@ -43,7 +45,8 @@ OTHER_VALUES = {
 SETTINGS = [
     name
     for name in settings_tree()
-    if (name.partition(".")[0] in STAGES or name in ("out", "device", "workers", "seed")) and name not in NAME_FILES
+    if (name.partition(".")[0] in STAGES or name in ("out", "device", "workers", "seed"))
+    and name not in NAME_FILES | OF_ADAPTING
 ]
 EVERY_RESULT = {"sweep.score_by": ["mil", "probe", "finetune"], "sweep.variants": {"only": {}}}
 
@@ -76,6 +79,27 @@ def another_value(name):
 
 def redone(planned, settings):
     return {kind for kind, keys in planned(EVERY_RESULT, settings).items() if keys != planned.usual[kind]}
+
+
+@pytest.fixture(scope="module")
+def adapting(tmp_path_factory):
+    return {"pretrain.objective": "invariance", "pretrain.init": saved_vit(tmp_path_factory.mktemp("start"))}
+
+
+@pytest.mark.parametrize("name", sorted(OF_ADAPTING))
+def test_a_setting_of_adapting_redoes_only_an_adaptation(planned, adapting, name):
+    change = {name: another_value(name)}
+
+    assert planned(EVERY_RESULT, adapting, change)["encoders"] != planned(EVERY_RESULT, adapting)["encoders"]
+    assert not redone(planned, change)
+
+
+@pytest.mark.parametrize(("given", "mpp"), [({}, "0.5"), ({"tiles.mpp": 1.0}, "1")])
+def test_an_adapted_encoder_decides_the_scale_unless_the_user_does(planned, adapting, given, mpp):
+    keys = planned(EVERY_RESULT, adapting, given)
+
+    assert all(f"-mpp{mpp}-" in key for key in keys["tiles"])
+    assert all(key.startswith("adapted-invariance") for key in keys["encoders"])
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -74,6 +74,10 @@ def _names(sheet: Sheet) -> Iterator[list[str]]:
     top, column = next(headed, (-1, first))
     header = [header_key(cell) for cell in sheet.rows[top]] if top >= 0 else []
     flags = header.index("flags") if "flags" in header else column
-    for row in sheet.rows[top + 1 :]:
+    if (below := sheet.rows[top + 1 :]) and not any(row[column].strip() for row in below):
+        raise InputError(
+            f"{sheet.name} has rows, but its column {sheet.rows[top][column]!r} is empty. Name the slides there."
+        )
+    for row in below:
         if row[flags].strip() and (name := tidy(row[column])):
             yield [tidy(" ".join(row[column:])), name]

@@ -89,6 +89,8 @@ def folder_files(location: str) -> EncoderFiles:
 
 
 def _why_no_config(folder: UPath, location: str) -> str:
+    if tuned := sorted(folder.glob("runs/*/model")):
+        return f"is a result of finetune, which has an encoder for each run. Give one, such as {tuned[0].parent}."
     if (folder / "settings.json").exists():
         return "is no finished result of pretrain. Finish that run, and give the folder that it prints."
     if folder.exists():
