@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from wisemae_ray.classifiers.scaling import Moments, Scaler
+from wisemae_ray.classifiers.scaling import Scaler
+from wisemae_ray.workspace.moments import Moments
 
 ORGANS = ("lung", "kidney", "breast", "gut")
 

@@ -12,7 +12,7 @@ from tests.classifiers.planted import TILE_PX, feature_set, grid, plant, run_her
 from wisemae_ray.classifiers import bags
 from wisemae_ray.classifiers.model_folder import read_model_folder
 from wisemae_ray.classifiers.saved import Ensemble
-from wisemae_ray.classifiers.scaling import Moments, Scaler
+from wisemae_ray.classifiers.scaling import Scaler
 from wisemae_ray.classifiers.search import rounds
 from wisemae_ray.config.embed import EmbedSettings
 from wisemae_ray.config.loading import load_config
@@ -22,6 +22,7 @@ from wisemae_ray.errors import InputError
 from wisemae_ray.workspace.features import read_features
 from wisemae_ray.workspace.file_sets import FeatureRecipe
 from wisemae_ray.workspace.files import as_path, read_table
+from wisemae_ray.workspace.moments import Moments
 
 QUICK = MilSettings(seeds=1, epochs=4)
 RECIPES = pytest.mark.parametrize("recipe", ["fast", "paper"])

@@ -1,7 +1,6 @@
 """The tiles of many bags, read once for all the models that train on them."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -11,10 +10,10 @@ from torch import Tensor
 from wisemae_ray.classifiers.classifier import BagClassifier
 from wisemae_ray.classifiers.model import Bag
 from wisemae_ray.classifiers.node_cache import positions, stored
-from wisemae_ray.classifiers.scaling import Moments
 from wisemae_ray.cohort.bag_sets import Case
-from wisemae_ray.workspace.features import Features, require_finite
+from wisemae_ray.workspace.features import Features
 from wisemae_ray.workspace.file_sets import StoredFile
+from wisemae_ray.workspace.moments import Moments, moments_of
 
 _KEPT_ON_CPU_BYTES = 256 << 20
 _KEPT_SHARE_OF_GPU = 0.4
@@ -52,13 +51,15 @@ class TileStore:
 
     def rows(self, numbers: np.ndarray, rows: np.ndarray) -> Tensor:
         """Take (...) bags and (..., tiles) rows of each to their stored values, (..., tiles, dim)."""
-        if (numbers < self._kept).all():
+        if (is_kept := numbers < self._kept).all():
             found = self._table.index_select(0, self.send((self._starts[numbers][..., None] + rows).ravel()))
-        else:
-            found = self._table.new_empty(numbers.size, rows.shape[-1], self.dim)
-            for target, number, own in zip(found, numbers.ravel(), rows.reshape(numbers.size, -1), strict=True):
-                is_kept = number < self._kept
-                target.copy_(self._values(number)[self.send(own)] if is_kept else self.send(self._pick(number, own)))
+            return found.view(*rows.shape, self.dim)
+        # The others are gathered on the host, and reach the device in one copy.
+        picked = np.stack([self._pick(*own) for own in zip(numbers[~is_kept], rows[~is_kept], strict=True)])
+        found = self.send(picked)
+        if is_kept.any():
+            places = np.argsort(np.argsort(is_kept.ravel(), kind="stable"))
+            found = torch.cat([found, self.rows(numbers[is_kept], rows[is_kept])])[self.send(places)]
         return found.view(*rows.shape, self.dim)
 
     def read(
@@ -109,9 +110,5 @@ class TileStore:
         return np.concatenate(parts) if parts[1:] else parts[0]
 
 
-@cache
 def moments(file: StoredFile) -> Moments:
-    """Read a file once in a process, which also finds values that are not finite."""
-    found = Moments.of(stored(file).open())
-    require_finite(file.path, found.variance)
-    return found
+    return moments_of(file, lambda: stored(file).open())

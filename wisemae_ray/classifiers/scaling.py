@@ -1,38 +1,16 @@
 """What is kept of the training slides' features: their scale, and how far a slide usually lies from them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-_BLOCK_VALUES = 1 << 17  # Stays in a core's cache.
+from wisemae_ray.workspace.moments import BLOCK_VALUES, Moments
+
 _LEAST_SPREAD = 1e-3  # Of the median feature's. A channel that is almost dead must not be blown up.
 _LEAST_SLIDE_SPREAD = 0.1  # In standard deviations of tiles.
 _UNFAMILIAR_MARGIN = 1.5
-
-
-@dataclass(frozen=True)
-class Moments:
-    """Of each feature, over one bag's tiles."""
-
-    tiles: int
-    mean: np.ndarray
-    variance: np.ndarray
-
-    @classmethod
-    def of(cls, values: np.ndarray) -> "Moments":
-        tiles, dim = values.shape
-        origin = values[0].astype(np.float32)
-        sums, squares = np.zeros(dim), np.zeros(dim)
-        step = max(1, _BLOCK_VALUES // dim)
-        with np.errstate(invalid="ignore", over="ignore"):
-            for start in range(0, tiles, step):
-                block = values[start : start + step] - origin
-                sums += block.sum(axis=0)
-                squares += np.einsum("ij,ij->j", block, block)
-            return cls(tiles, origin + sums / tiles, np.maximum(squares / tiles - (sums / tiles) ** 2, 0))
 
 
 class Scaler(nn.Module):
@@ -72,10 +50,10 @@ class Scaler(nn.Module):
 
     def forward(self, values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """Take stored (..., dim) values on this module's device to a model's input."""
-        if not values.is_cpu or values.numel() <= _BLOCK_VALUES:
+        if not values.is_cpu or values.numel() <= BLOCK_VALUES:
             return standardised(values, self.scale, self.shift, self.site_axes, dtype)
         result = torch.empty_like(values, dtype=dtype)
-        step = max(1, _BLOCK_VALUES // values[0].numel())
+        step = max(1, BLOCK_VALUES // values[0].numel())
         for block, target in zip(values.split(step), result.split(step), strict=True):
             target.copy_(standardised(block, self.scale, self.shift, self.site_axes, dtype))
         return result

@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 import pandas as pd
-from sklearn.preprocessing import StandardScaler
+import scipy.optimize  # noqa: F401  Its threads can be limited only if it is loaded first.
 from threadpoolctl import ThreadpoolController
 
 from wisemae_ray.evaluation.metrics import prediction_table
@@ -47,9 +47,12 @@ def _fits(
     vectors: Mapping[str, np.ndarray], target: Target, train: pd.DataFrame, others: pd.DataFrame, val: pd.DataFrame
 ) -> Iterator[tuple[float, np.ndarray]]:
     """Yield the loss on `val`, with which `others` begin, and the outputs for `others`, at each penalty."""
-    scaler = StandardScaler(copy=False)
-    x_train = scaler.fit_transform(_matrix(vectors, train))
-    x_other = scaler.transform(_matrix(vectors, others))
+    x_train, x_other = _matrix(vectors, train), _matrix(vectors, others)
+    mean, spread = x_train.mean(axis=0, dtype=float), x_train.std(axis=0, dtype=float)
+    spread[spread <= 1e-7 * np.abs(mean)] = 1  # Of a feature that never varies.
+    for part in (x_train, x_other):
+        part -= mean
+        part /= spread
     # On small matrices, NumPy's and SciPy's threads spend far longer waiting for each other than working.
     with _THREADS.limit(limits=1 if x_train.size < _VALUES_WORTH_THREADS else None):
         yield from target.linear_fits(x_train, target.encode(train), x_other, target.encode(val))

@@ -1,6 +1,6 @@
 """The one vector that a probe sees of each tile image or slide."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,9 @@ from wisemae_ray.console import progress, some
 from wisemae_ray.errors import InputError
 from wisemae_ray.evaluation.colour import bag_histogram, colour_histogram
 from wisemae_ray.evaluation.tile_images import read_tiles
-from wisemae_ray.workspace.features import read_features, read_positions
+from wisemae_ray.workspace.features import read_positions
+from wisemae_ray.workspace.file_sets import StoredFile
+from wisemae_ray.workspace.moments import moments_of
 from wisemae_ray.workspace.thumbnails import read_thumbnail
 
 if TYPE_CHECKING:
@@ -44,18 +46,14 @@ def embed_images(paths: Mapping[str, UPath], encoder: "Encoder", threads: int) -
     return dict(zip(paths, features, strict=True)), dict(zip(paths, colours, strict=True))
 
 
-def mean_features(paths: Mapping[str, UPath]) -> Vectors:
-    """Return the mean of each file's bag."""
+def mean_features(files: Collection[StoredFile]) -> Vectors:
+    """Return the mean of each file's bag, by its path."""
     means: Vectors = {}
-    with ThreadPoolExecutor(_BAGS_IN_MEMORY) as pool, progress("Reading features", len(paths), "slides") as advance:
-        for name, mean in zip(paths, pool.map(_mean_feature, paths.values()), strict=True):
-            means[name] = mean
+    with ThreadPoolExecutor(_BAGS_IN_MEMORY) as pool, progress("Reading features", len(files), "slides") as advance:
+        for file, found in zip(files, pool.map(moments_of, files), strict=True):
+            means[str(file.path)] = found.mean
             advance()
     return means
-
-
-def _mean_feature(path: UPath) -> np.ndarray:
-    return np.asarray(read_features(path).values.mean(axis=0, dtype=np.float64))
 
 
 def slide_colours(paths: Mapping[str, UPath]) -> Vectors:

@@ -73,13 +73,14 @@ def _probe(
     from wisemae_ray.evaluation.probe import probe
     from wisemae_ray.evaluation.vectors import by_case, embed_images, mean_features, slide_colours
 
-    paths = {str(file.path): file.path for bags in bag_sets for case in bags for file in case.files[0]}
+    files = dict.fromkeys(file for bags in bag_sets for case in bags for file in case.files[0])
+    paths = {str(file.path): file.path for file in files}
     if image_encoder:
         from wisemae_ray.encoders.loading import load_encoder
 
         features, colours = embed_images(paths, load_encoder(image_encoder, config.seed, device, config.embed), threads)
     else:  # Only our own features come with thumbnails.
-        features = mean_features(paths)
+        features = mean_features(files)
         colours = slide_colours(paths) if with_colour and bag_sets[0].levels[0].recipe else {}
     by_model = {PROBE: features} | ({COLOUR: colours} if colours else {})
     return pd.concat(

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
-from sklearn.decomposition import PCA
+
+from wisemae_ray.targets.ridge import on_principal_axes
 
 STRENGTHS = np.logspace(-4, 2, 7)  # scikit-learn's C, from the strongest penalty to the weakest.
 _STOPPING = {"gtol": 1e-5, "ftol": 1e-9, "maxiter": 1000}
@@ -24,16 +25,14 @@ def logistic_path(
         x_train: (rows, features).
         y_train: (rows,) class numbers from 0, with none missing.
     """
-    axes = PCA()
-    with np.errstate(invalid="ignore"):  # Features that never vary explain no share of the variance.
-        axes.fit(x_train)
+    x_train, x_other = on_principal_axes(x_train, x_other, np.float32)
+    variance = np.append(x_train.var(axis=0), 1)
     # The products are bound by memory, so they are made in float32.
-    x_train, x_other = (_with_intercept(axes.transform(part)) for part in (x_train, x_other))
+    x_train, x_other = _with_intercept(x_train), _with_intercept(x_other)
     truth = y_train == np.arange(y_train.max() + 1)[:, None]
     classes, rows = truth.shape
-    variance = np.append(axes.explained_variance_, 1)
     # The intercept is free. Two classes share one vector in scikit-learn, of which each of ours is half.
-    penalised = np.append(np.full(axes.n_components_, 2.0 if classes == 2 else 1.0), 0)
+    penalised = np.append(np.full(len(variance) - 1, 2.0 if classes == 2 else 1.0), 0)
 
     def objective(scaled: np.ndarray, scale: np.ndarray, penalty: np.ndarray) -> tuple[float, np.ndarray]:
         weights = scaled.reshape(classes, -1) * scale

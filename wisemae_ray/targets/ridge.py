@@ -14,7 +14,7 @@ RISK_VARIANCES = np.logspace(-2, 0.5, 6)  # Of the log hazard. Events are few, s
 
 def ridge_path(x_train: np.ndarray, y_train: np.ndarray, x_other: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the (rows,) estimates of `x_other`, from the strongest penalty down."""
-    train, other = _on_principal_axes(x_train, x_other)
+    train, other = on_principal_axes(x_train, x_other)
     mean = y_train.mean(dtype=float)
     products, squares = (y_train - mean) @ train, (train**2).sum(axis=0)
     for penalty in x_train.shape[1] / SIGNAL_TO_NOISE:
@@ -30,7 +30,7 @@ def cox_path(
     """
     from scipy.optimize import minimize
 
-    train, other = _on_principal_axes(x_train, x_other)
+    train, other = on_principal_axes(x_train, x_other)
     curvature = event.sum() * train.var(axis=0)
 
     def objective(scaled: np.ndarray, scale: np.ndarray, penalty: float) -> tuple[float, np.ndarray]:
@@ -54,13 +54,15 @@ def cox_loss(risk: np.ndarray, time: np.ndarray, event: np.ndarray) -> tuple[flo
     return float(events @ np.log(at_risk) - event @ risk), hazard * (events / at_risk).cumsum()[step] - event
 
 
-def _on_principal_axes(x_train: np.ndarray, x_other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def on_principal_axes(
+    x_train: np.ndarray, x_other: np.ndarray, dtype: type[np.floating] = np.float64
+) -> tuple[np.ndarray, np.ndarray]:
     """The penalty does not change under a rotation, and along these axes the features are uncorrelated."""
-    mean = x_train.mean(axis=0, dtype=float)
+    mean = x_train.mean(axis=0, dtype=float).astype(dtype)
     train = x_train - mean
     if len(train) >= train.shape[1]:
         axes = np.linalg.eigh(train.T @ train)[1]
     else:
-        squares, mixes = np.linalg.eigh(train @ train.T)
+        squares, mixes = np.linalg.eigh((train := train.astype(float)) @ train.T)
         axes = train.T @ (mixes / np.sqrt(squares.clip(1e-9 * squares.max() + 1e-30)))
     return train @ axes, (x_other - mean) @ axes
