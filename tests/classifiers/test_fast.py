@@ -8,13 +8,23 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.metrics import roc_auc_score
+from sklearn.linear_model import RidgeCV
+from sklearn.metrics import r2_score, roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from tests.classifiers.planted import bags_of, feature_set, finished, plant, write_bag
 from tests.classifiers.test_bag_sets import Ranking
-from wisemae_ray.classifiers import passes, sampling, schedule, training
+from wisemae_ray.classifiers import optimisers, passes, sampling, schedule
+from wisemae_ray.classifiers.bags import TileStore
 from wisemae_ray.classifiers.model import Bag, model_class
+from wisemae_ray.classifiers.model_folder import read_model_folder
+from wisemae_ray.classifiers.saved import Ensemble
+from wisemae_ray.cohort.bag_sets import BagSet
 from wisemae_ray.config.mil import MODEL_NAMES, MilSettings
+from wisemae_ray.targets.kinds.classes import Classes
+from wisemae_ray.targets.kinds.number import Number
+from wisemae_ray.workspace.features import Features, read_features
 
 SAMPLED = [name for name in MODEL_NAMES if model_class(name).takes_samples]
 
@@ -55,7 +65,7 @@ def test_a_stack_learns_what_one_bag_after_another_does(name, folds, tmp_path, m
 def test_a_row_that_counts_for_several_tiles_or_none_gives_what_those_would(name):
     torch.manual_seed(0)
     model = model_class(name)(6, 3).eval()
-    for parameter in model.parameters():
+    for parameter in model.state_dict().values():
         parameter.data += 0.1 * torch.randn_like(parameter)
     tiles, counts = torch.randn(4, 6), torch.tensor([1, 5, 2, 1])
     padded = Bag(torch.cat([tiles, tiles[:1]]), log_counts=torch.cat([counts, torch.zeros(1)]).log())
@@ -64,6 +74,15 @@ def test_a_row_that_counts_for_several_tiles_or_none_gives_what_those_would(name
 
     torch.testing.assert_close(logits, model(Bag(tiles.repeat_interleave(counts, 0))).logits)
     assert attention[-1] == 0
+
+
+@pytest.mark.parametrize("kept", [0, 9, 24])
+def test_rows_are_their_files_however_many_bags_the_device_holds(kept, folds):
+    cases, rng = list(folds[0]), np.random.default_rng(0)
+    store, numbers, rows = TileStore(cases, 16, "cpu"), rng.integers(24, size=(3, 5)), rng.integers(12, size=(3, 5, 4))
+    store._kept = kept  # Only a GPU holds a part.
+    stored = np.stack([read_features(case.files[0][0].path).values for case in cases])
+    np.testing.assert_array_equal(store.rows(numbers, rows), stored[numbers[..., None], rows])
 
 
 def test_a_weighed_sample_has_the_mean_of_its_bag():
@@ -90,17 +109,52 @@ def test_four_telling_tiles_among_two_thousand_are_found(tmp_path):
     assert ((predictions.prob_b > 0.5) == (predictions.label == "b")).mean() >= 0.9
 
 
-@pytest.mark.parametrize(("is_fast", "oracle"), [(True, torch.optim.AdamW), (False, torch.optim.Adam)])
-def test_the_optimiser_is_pytorchs(is_fast, oracle):
-    ours, theirs = (torch.linspace(-1, 1, 5).requires_grad_() for _ in range(2))
-    optimiser = training._Adam([ours], type("Schedule", (), {"is_fast": is_fast, "weight_decay": 0.3}))
-    expected = oracle([theirs], 0.1, weight_decay=0.3)
+@pytest.mark.parametrize(
+    ("kind", "oracle", "shape"),
+    [(optimisers.Adam, torch.optim.Adam, 5), (optimisers.AdamByUnit, torch.optim.AdamW, (5, 1))],
+)
+def test_the_optimisers_are_pytorchs_where_a_unit_has_one_weight(kind, oracle, shape):
+    ours, theirs = (torch.linspace(-1, 1, 5).reshape(shape).requires_grad_() for _ in range(2))
+    optimiser, expected = kind([ours], 0.3), oracle([theirs], 0.1, weight_decay=0.3)
     for _ in range(3):
         (ours.exp() + theirs.exp()).sum().backward()
         optimiser.step(0.1)
         expected.step()
         expected.zero_grad()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_a_units_weights_move_in_proportion_to_their_gradients():
+    weights = torch.zeros(2, 2, requires_grad=True)
+    weights.grad = torch.tensor([[1.0, 7.0], [30.0, -30.0]])  # Their root mean squares are 5 and 30.
+    optimisers.AdamByUnit([weights], 0).step(1)
+    torch.testing.assert_close(weights.detach(), torch.tensor([[-0.2, -1.4], [-1, 1]]))
+
+
+@pytest.mark.parametrize("kind", ["number", "rare class"])
+def test_one_telling_feature_among_unrelated_ones_is_learnt_as_by_a_linear_model(kind, tmp_path):
+    rng, is_number = np.random.default_rng(0), kind == "number"
+    trained, dim = (70, 64) if is_number else (200, 32)
+    rows = pd.DataFrame({"split": ["train"] * trained + ["val"] * 16 + ["test"] * 84, "fold": 0})
+    every = np.where(rows.split == "train", 33, 2)
+    truth = rng.normal(size=len(rows)) if is_number else 1.0 * (rows.index % every == 0)
+    rows = rows.assign(slide_id=rows.index.map("{:03d}".format), patient=rows.index, label=truth.astype(str))
+    values = rng.standard_normal((len(rows), 16, dim), np.float32)
+    values[..., 0] += truth[:, None]
+    for name, bag in zip(rows.slide_id, values, strict=True):
+        write_bag(tmp_path / f"{name}.h5", bag)
+    target = Number().fitted_to(rows[:trained]) if is_number else Classes.of(rows)
+    bags = BagSet(rows=rows, target=target, levels=[feature_set({path.stem: path for path in tmp_path.glob("*.h5")})])
+
+    ours = finished(tmp_path / "out", MilSettings(seeds=1), [bags]).set_index("slide_id")[target.columns[-1]]
+
+    linear = make_pipeline(StandardScaler(), RidgeCV()).fit(values[:trained].mean(1), truth[:trained])
+    score, right = r2_score if is_number else roc_auc_score, truth[-84:]
+    assert score(right, ours[-84:]) > max(0.85, score(right, linear.predict(values[-84:].mean(1))) - 0.03)
+    saved = Ensemble(read_model_folder(str(tmp_path / "out")))
+    for at in (trained, len(rows) - 1):  # A validation case and a test case.
+        verdict = saved.predict([[Features(values=values[at])]])
+        assert verdict.estimates[-1] == pytest.approx(ours[rows.slide_id[at]], abs=1e-5)
 
 
 def test_a_short_job_starts_no_ray(tmp_path):

@@ -81,6 +81,11 @@ def test_gated_attention_worked_by_hand():
     assert attention.tolist() == pytest.approx([3 / 4, 1 / 4])
     assert logits.tolist() == pytest.approx([3, 1])
 
+    model.eval().evenness.fill_(0.5)
+    logits, attention = model(Bag(torch.tensor([[1.0, 0.0], [0.0, 2.0]])))
+    assert attention.tolist() == pytest.approx([5 / 8, 3 / 8])
+    assert logits.tolist() == pytest.approx([2.5, 1.5])
+
 
 @pytest.mark.parametrize(("name", "expected"), [("mean", [2, 2]), ("max", [3, 6])])
 def test_pooling_worked_by_hand(name, expected):

@@ -147,7 +147,7 @@ def test_new_feature_files_show_their_calls_and_attention(study, serve, tmp_path
 def test_the_tiles_shares_add_up_to_the_models_answer(model):
     torch.manual_seed(0)
     member = BagClassifier(model, 8, 3)
-    for values in (*member.parameters(), member.output_scale):
+    for values in (*member.model.state_dict().values(), member.output_scale):
         values.data.normal_(std=0.2)
     bag = member.prepare([Features(values=np.random.default_rng(0).normal(size=(50, 8)).astype(np.float32))])
 

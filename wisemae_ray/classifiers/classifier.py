@@ -28,12 +28,12 @@ class BagClassifier(nn.Module):
         return self.scalers[0].scale.device
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
-        """Load saved weights, which have any number of site axes. Release 0.1.0 saved none, and no output scale."""
+        """Load saved weights, which have any number of site axes. Release 0.1.0 saved none, and nothing calibrated."""
         for level, scaler in enumerate(self.scalers):
             axes = saved.get(f"scaler{level}.site_axes", scaler.site_axes)
             scaler.site_axes = scaler.scale.new_zeros(len(axes), len(scaler.scale))
             saved = {**saved, f"scaler{level}.site_axes": axes}
-        self.load_state_dict({"output_scale": self.output_scale, **saved})
+        self.load_state_dict({"output_scale": self.output_scale, **dict(self.model.named_buffers("model")), **saved})
 
     def prepare(self, levels: Sequence[Features], dtype: torch.dtype = torch.float32, level: int = 0) -> Bag:
         """Standardise a slide's features, given finest level first, and link the levels."""

@@ -10,13 +10,14 @@ from torch import nn
 
 from wisemae_ray.classifiers.attention_tables import write_attention
 from wisemae_ray.classifiers.bags import TileStore
+from wisemae_ray.classifiers.calibration import calibrate, outputs_of
 from wisemae_ray.classifiers.fold import Fold
 from wisemae_ray.classifiers.job import Training
 from wisemae_ray.classifiers.learner import Learner
 from wisemae_ray.classifiers.model import model_class
 from wisemae_ray.classifiers.passes import BagByBag, Passes, Stacked
 from wisemae_ray.classifiers.schedule import Schedule
-from wisemae_ray.classifiers.training import fit_output_scale, train
+from wisemae_ray.classifiers.training import train
 from wisemae_ray.cohort.bag_sets import BagSet
 from wisemae_ray.errors import InputError
 from wisemae_ray.pretraining.allocator import keep_freed_memory
@@ -84,14 +85,14 @@ def _write(training: Training, learner: Learner, passes: Passes) -> None:
             raise InputError(
                 f"Training {training.model} gave no finite loss at a rate of {passes.schedule.lr:g}. Lower mil.lr."
             )
-        val, cases = len(learner.fold.val.cases), list(training.held_out)
-        found = passes.outputs(learner, cases, torch.float32)  # So that machines agree.
-        outputs = torch.stack([own.logits for own in found]).cpu() if found else torch.empty(0)
+        val, tested = learner.fold.val.cases, list(training.tested)
+        outputs = outputs_of(passes.outputs(learner, val, torch.float32), passes)  # So that machines agree.
         if val and not passes.schedule.patience:
-            fit_output_scale(learner, outputs[:val])
-        scaled = (outputs * learner.classifier.output_scale.cpu()).tolist()
-        record["outputs"] = {case.case_id: own for case, own in zip(cases, scaled, strict=True)}
+            outputs = calibrate(learner, passes, outputs)
+        found = passes.outputs(learner, tested, torch.float32)
+        scaled = (torch.cat([outputs, outputs_of(found, passes)]) * learner.classifier.output_scale.cpu()).tolist()
+        record["outputs"] = {case.case_id: own for case, own in zip(val + tested, scaled, strict=True)}
     if training.weights:
-        write_attention(training.attention, [own.attention.cpu().numpy() for own in found[val:]])
+        write_attention(training.attention, [own.attention.cpu().numpy() for own in found])
         write_tensors(training.weights, learner.classifier.state_dict())
     write_json(training.record, record)

@@ -22,7 +22,7 @@ from wisemae_ray.workspace.keys import decisive
 
 StepT = TypeVar("StepT")
 
-ALGORITHM_VERSION = 4
+ALGORITHM_VERSION = 5
 _BRIEF_SECONDS = 40  # Of one core or GPU. Ray would take about as long to start and to share this out.
 _TRIAL_SECONDS = 20  # Trainings share a trial up to this.
 _CORES_A_GPU = 50
