@@ -19,6 +19,7 @@ from wisemae_ray.classifiers import optimisers, passes, sampling, schedule
 from wisemae_ray.classifiers.bags import TileStore
 from wisemae_ray.classifiers.model import Bag, model_class
 from wisemae_ray.classifiers.model_folder import read_model_folder
+from wisemae_ray.classifiers.models import mean
 from wisemae_ray.classifiers.saved import Ensemble
 from wisemae_ray.cohort.bag_sets import BagSet
 from wisemae_ray.config.mil import MODEL_NAMES, MilSettings
@@ -58,6 +59,23 @@ def test_a_stack_learns_what_one_bag_after_another_does(name, folds, tmp_path, m
     monkeypatch.setattr(schedule, "_MOST_SAMPLED_ROWS", 0)
     monkeypatch.setattr(passes, "vmap", None)
     one_by_one = finished(tmp_path / "one_by_one", settings, folds)
+    np.testing.assert_allclose(stacked.prob_class1, one_by_one.prob_class1, atol=1e-4)
+
+
+def test_a_weight_that_is_a_lone_number_shares_no_step_size_with_the_rest_of_its_stack(folds, tmp_path, monkeypatch):
+    class Tempered(mean.Model):
+        def __init__(self, dim, outputs):
+            super().__init__(dim, outputs)
+            self.temperature = torch.nn.Parameter(torch.ones(()))
+
+        def forward(self, bag):
+            return super().forward(bag._replace(features=bag.features / self.temperature))
+
+    monkeypatch.setattr(mean, "Model", Tempered)
+    settings = MilSettings(models=["mean"], seeds=3, epochs=1, max_bag=12, lr=0.1)
+    stacked = finished(tmp_path / "stacked", settings, folds[:1])
+    monkeypatch.setattr(Tempered, "takes_samples", False)
+    one_by_one = finished(tmp_path / "one_by_one", settings, folds[:1])
     np.testing.assert_allclose(stacked.prob_class1, one_by_one.prob_class1, atol=1e-4)
 
 

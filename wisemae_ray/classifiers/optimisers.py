@@ -41,9 +41,14 @@ class AdamByUnit:
     the many that do not. Here a unit's weights move in proportion to their gradients.
     """
 
-    def __init__(self, parameters: list[Tensor], weight_decay: float) -> None:
-        self._weight_decay, self._steps = weight_decay, 0
-        self._states = [(own, torch.zeros_like(own), own.new_zeros(*own.shape[:-1], 1)) for own in parameters]
+    def __init__(self, parameters: list[Tensor], weight_decay: float, stacked: bool = False) -> None:
+        """If `stacked`, the first axis of each parameter runs over models, which must share no step size."""
+        self._weight_decay, self._steps, self._stacked = weight_decay, 0, stacked
+        self._states = [(own, torch.zeros_like(own), torch.zeros_like(self._lengths(own))) for own in parameters]
+
+    def _lengths(self, values: Tensor) -> Tensor:
+        """A unit lies along the last axis, and a weight that is a lone number is a unit by itself."""
+        return torch.linalg.vector_norm(values, dim=-1, keepdim=True) if values.ndim > self._stacked else values.abs()
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
@@ -52,8 +57,8 @@ class AdamByUnit:
             if (gradient := weights.grad) is None:
                 continue
             mean.lerp_(gradient, 1 - _BETA1)
-            length = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True)
-            square.mul_(_BETA2).addcmul_(length, length, value=(1 - _BETA2) / gradient.shape[-1])
+            length = self._lengths(gradient)
+            square.mul_(_BETA2).addcmul_(length, length, value=(1 - _BETA2) / (gradient.numel() // length.numel()))
             size = (square / (1 - _BETA2**self._steps)).sqrt_().add_(_EPSILON)
             weights.mul_(1 - rate * self._weight_decay).addcdiv_(mean, size, value=-rate / (1 - _BETA1**self._steps))
             weights.grad = None

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from wisemae_ray.classifiers.learner import Learner
 from wisemae_ray.classifiers.optimisers import Adam, AdamByUnit
-from wisemae_ray.classifiers.passes import Passes
+from wisemae_ray.classifiers.passes import Passes, Stacked
 
 
 def train(passes: Passes) -> Iterator[int]:
     """Yield each epoch's number as it ends. Afterwards each learner holds the weights that it keeps."""
     schedule, learners = passes.schedule, passes.learners
-    optimiser = (AdamByUnit if schedule.is_fast else Adam)(passes.parameters, schedule.weight_decay)
+    weights, decay = passes.parameters, schedule.weight_decay
+    optimiser = AdamByUnit(weights, decay, isinstance(passes, Stacked)) if schedule.is_fast else Adam(weights, decay)
     for epoch in range(schedule.epochs):
         train_losses = []
         for step, losses in enumerate(passes.epoch(epoch), epoch * schedule.steps):
