@@ -34,8 +34,7 @@ def typed_covariates(texts: pd.DataFrame, external: Collection[str] = ()) -> pd.
             ours, theirs = (
                 pd.Series(as_numbers(part.to_dict(), f"The covariate {name!r}"), dtype=float) for part in (ours, theirs)
             )
-            margin = (ours.max() - ours.min()) / 4  # Another hospital's patients may well be a little older.
-            is_strange = ~theirs.between(ours.min() - margin, ours.max() + margin)
+            is_strange = ~theirs.between(*_plausible_range(ours))
         elif ours.nunique() > MOST_CATEGORIES:
             raise InputError(
                 f"The covariate {name!r} has {ours.nunique():,} different values, such as {some([*ours.iloc[:3]])}, "
@@ -51,6 +50,13 @@ def typed_covariates(texts: pd.DataFrame, external: Collection[str] = ()) -> pd.
             )
         columns[name] = pd.concat([ours, theirs])
     return pd.DataFrame(columns, texts.index)
+
+
+def _plausible_range(values: pd.Series) -> tuple[float, float]:
+    """Another hospital's patients may well be a little older or younger. Larger units put all values near zero."""
+    low, high = values.min(), values.max()
+    margin = (high - low) / 4
+    return low - (min(margin, low / 2) if low > 0 else margin), high + margin
 
 
 def _examples(values: pd.Series) -> str:
