@@ -2,6 +2,7 @@ import hashlib
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -15,7 +16,10 @@ from wisemae_ray.encoders.identity import identify, tile_flops
 from wisemae_ray.encoders.loading import load_encoder
 from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.errors import InputError
+from wisemae_ray.stages.embed import EmbedStep
 from wisemae_ray.stages.encoder_refs import find_encoder
+from wisemae_ray.stages.inputs import TRAINED_ON_FILE
+from wisemae_ray.stages.slide_step import SlideStep
 from wisemae_ray.stages.study import at_scale_of
 from wisemae_ray.workspace.files import as_path
 
@@ -148,4 +152,18 @@ def test_an_encoder_that_went_on_from_one_of_unknown_slides_says_so(tmp_path, is
 
     seen = find_encoder(str(tmp_path), 0, as_path(tmp_path)).seen
 
+    assert (seen.is_unknown, seen.among(slides).tolist()) == (is_unknown, [True])
+
+
+@pytest.mark.parametrize("is_unknown", [False, True])
+def test_features_keep_all_that_is_known_of_their_encoders_slides(tmp_path, is_unknown, monkeypatch):
+    slides, folder = pd.DataFrame({"slide_id": ["a"], "patient": ["p"], "content": ["1-ab"]}), as_path(tmp_path)
+    monkeypatch.setattr(SlideStep, "run", lambda _: None)
+    monkeypatch.setattr(EmbedStep, "result", SimpleNamespace(folder=folder), raising=False)
+    step = object.__new__(EmbedStep)
+    vars(step)["encoder"] = SimpleNamespace(seen=Seen(slides, is_unknown=is_unknown))
+
+    step.run()
+
+    seen = Seen.read(folder / TRAINED_ON_FILE, folder)
     assert (seen.is_unknown, seen.among(slides).tolist()) == (is_unknown, [True])

@@ -54,12 +54,16 @@ class Seen:
         return cls.read(model.parent / "slides.csv" if model.name == "model" else None, model)
 
     def write(self, table: UPath) -> None:
+        """The table comes last, so that it is never read without the rest."""
+        if (hashes := self._marked(self.unnamed)) and not (table.parent / HASHES_FILE).exists():
+            write_json(table.parent / HASHES_FILE, hashes)
         write_table(table, self.slides)
-        if self.unnamed and not (table.parent / HASHES_FILE).exists():
-            write_json(table.parent / HASHES_FILE, self.unnamed)
 
     def write_for_encoder(self, model: UPath) -> None:
-        update_bytes(model / HASHES_FILE, json_bytes(self.hashes() | ({_AND_OTHERS: []} if self.is_unknown else {})))
+        update_bytes(model / HASHES_FILE, json_bytes(self._marked(self.hashes())))
+
+    def _marked(self, hashes: SaltedHashes) -> SaltedHashes:
+        return {**hashes, _AND_OTHERS: []} if self.is_unknown else hashes
 
     def __bool__(self) -> bool:
         return bool(len(self.slides) or self.unnamed or self.is_unknown)

@@ -100,9 +100,10 @@ class EmbedStep(SlideStep):
     def run(self) -> FileSet:
         features = super().run()
         # The features may be copied, or outlast their encoder.
-        if not (self.encoder.seen.is_unknown or (self.result.folder / TRAINED_ON_FILE).exists()):
+        seen, record = self.encoder.seen, self.result.folder / TRAINED_ON_FILE
+        if not record.exists() and (not seen.is_unknown or seen.hashes()):
             with unless_read_only():
-                self.encoder.seen.write(self.result.folder / TRAINED_ON_FILE)
+                seen.write(record)
         return features
 
     def output(self, tiles: Mapping[str, int], **known: Any) -> FileSet:
