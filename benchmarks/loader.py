@@ -11,8 +11,8 @@ import torch
 from benchmarks.figures import Figure, main
 from benchmarks.tile_shards import TILE_PX, sample_jpegs, write_shards
 from benchmarks.usual_mae import Tiles, usual_loader
+from wisemae_ray.allocator import keep_freed_memory
 from wisemae_ray.config.pretrain import PretrainSettings
-from wisemae_ray.pretraining.allocator import keep_freed_memory
 from wisemae_ray.pretraining.loader import Loader
 from wisemae_ray.pretraining.method import build_method
 from wisemae_ray.pretraining.shard_reader import ShardReader

@@ -14,8 +14,8 @@ from torch import Tensor
 from benchmarks.figures import Figure, main
 from benchmarks.training_steps import SMALL, seconds_a_step, trainer_and_batch
 from benchmarks.usual_mae import layers_of, usual_loss, usual_model, usual_optimiser
+from wisemae_ray.allocator import keep_freed_memory
 from wisemae_ray.config.pretrain import PretrainSettings
-from wisemae_ray.pretraining.allocator import keep_freed_memory
 
 
 def measure(device: str, quick: bool) -> list[Figure]:

@@ -10,6 +10,7 @@ LAYERS = [
     *(
         "errors",
         "console",
+        "allocator",
         "precision",
         "cuda_graphs",
         "config",

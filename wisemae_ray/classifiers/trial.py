@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
+from wisemae_ray.allocator import keep_freed_memory
 from wisemae_ray.classifiers.attention_tables import write_attention
 from wisemae_ray.classifiers.bags import TileStore
 from wisemae_ray.classifiers.calibration import calibrate, outputs_of
@@ -20,7 +21,6 @@ from wisemae_ray.classifiers.schedule import Schedule
 from wisemae_ray.classifiers.training import train
 from wisemae_ray.cohort.bag_sets import BagSet
 from wisemae_ray.errors import InputError
-from wisemae_ray.pretraining.allocator import keep_freed_memory
 from wisemae_ray.workspace.files import write_json
 from wisemae_ray.workspace.tensors import write_tensors
 

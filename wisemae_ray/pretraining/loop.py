@@ -8,9 +8,9 @@ import cv2
 import psutil
 import torch
 
+from wisemae_ray.allocator import keep_freed_memory
 from wisemae_ray.encoders.tile_look import TileLook
 from wisemae_ray.errors import InputError
-from wisemae_ray.pretraining.allocator import keep_freed_memory
 from wisemae_ray.pretraining.budget import affordable_steps
 from wisemae_ray.pretraining.checkpoints import CheckpointWriter, all_finite, load_latest
 from wisemae_ray.pretraining.distributed import DistributedContext

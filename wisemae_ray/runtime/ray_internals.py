@@ -28,7 +28,15 @@ def lean_node(workers_home: str) -> Iterator[None]:
     """
     from ray._private.node import Node
 
-    start_raylet = patch.dict(os.environ, HOME=workers_home)(Node.start_raylet)
+    original = Node.start_raylet
+
+    def start_raylet(*arguments: Any, **options: Any) -> None:
+        nodes_home, os.environ["HOME"] = os.environ["HOME"], workers_home
+        try:
+            original(*arguments, **options)
+        finally:
+            os.environ["HOME"] = nodes_home
+
     with patch.multiple(Node, start_monitor=lambda _: None, start_raylet=start_raylet):
         yield
 
