@@ -222,7 +222,7 @@ def test_fine_tuning_on_slides_samples_each_once_and_counts_one_that_fails(finis
     (samples,) = (finished.out / "samples").iterdir()
     assert {len(pd.read_parquet(shard)) for shard in samples.glob("*.parquet")} == {4}
     kept = find_encoder(str(outcome.path / "runs/fold0-seed1"), 0, as_path(finished.out))
-    assert (kept.mpp, kept.tile_px) == (0.25, 224)
+    assert (kept.tiles.mpp, kept.tiles.tile_px) == (0.25, 224)
     assert set(kept.seen.slides.slide_id) == set(read_table(encoder / "slides.csv").slide_id)
 
 
